@@ -1,0 +1,310 @@
+"""A request's state, and the stop rules."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from specstep.core.errors import RequestError
+from specstep.core.feed import Feed
+from specstep.core.grammar import Grammar
+from specstep.core.results import (
+    FinishReason,
+    PyResult,
+    SpeculationStats,
+    TokenLogprobs,
+    TokenSource,
+)
+from specstep.core.sampling_params import SamplingParams
+from specstep.core.text import OutputText, Tokenizer
+from specstep.core.validation import check_token_ids
+
+
+class LlmRequest:
+    """One sequence being generated.
+
+    Args:
+        request_id: Unique among the requests that share an engine.
+        prompt_token_ids: At least one token.
+        sampling_params: Greedy by default.
+        eos_token_ids: The model's end-of-sequence tokens.
+        tokenizer: Needed for `text`, and for options given as strings.
+        sample_index: Which of a seeded prompt's `n` samples this is.
+        return_generation_logits: Keeps each token's logits in `py_result.generation_logits`.
+        cache_salt: Requests with the same salt may share cached prefixes; `None` shares nothing.
+        grammar: Enforces `sampling_params.guided_decoding`.
+
+    Attributes:
+        tokens: The prompt and the output so far.
+        draft_tokens: This step's drafts as the drafter left them: a list, or a `[k]` int64 tensor
+            that stays on a GPU. Set them anew, with `py_draft_logits`, before every step.
+        py_draft_logits: `[k, vocab]` raw logits that the drafts were drawn from, or `None` for
+            drafts that were not drawn.
+        py_num_accepted_draft_tokens: The drafts that the last step kept.
+        max_drafts: The most drafts that a scheduler has room for in this step, if it says.
+        context_chunk: The positions that this step runs, while a prompt is fed in chunks.
+        finish_reason: `None` until the request ends.
+        stop_reason: The stop string or stop token that ended it.
+        error: Why it ended with `"error"`.
+    """
+
+    def __init__(
+        self,
+        request_id: int,
+        prompt_token_ids: Sequence[int],
+        sampling_params: SamplingParams | None = None,
+        *,
+        eos_token_ids: Collection[int] = (),
+        tokenizer: Tokenizer | None = None,
+        sample_index: int = 0,
+        return_generation_logits: bool = False,
+        cache_salt: str | None = None,
+        grammar: Grammar | None = None,
+    ) -> None:
+        params = sampling_params or SamplingParams()
+        self.request_id = request_id
+        self.sampling_params = params
+        self.sample_index = sample_index
+        self.cache_salt = cache_salt
+        self.grammar = grammar
+        self.tokens = list(check_token_ids("the prompt", prompt_token_ids))
+        self.prompt_len = len(self.tokens)
+        if not self.tokens:
+            raise RequestError("the prompt is empty")
+        if params.guided_decoding and grammar is None:
+            raise RequestError("guided_decoding needs a grammar: pass LlmRequest(grammar=...)")
+
+        # A grammar can only end with an EOS token, so `ignore_eos` does not apply under one.
+        eos = () if params.ignore_eos and grammar is None else eos_token_ids
+        self.end_token_ids = frozenset((*eos, *(params.stop_token_ids or ())))
+        self.bad_word_ids = _encode_bad_words(params, tokenizer)
+        self.prediction_ids = _encode_prediction(params, tokenizer)
+        self.output_text = _start_text(params, tokenizer, self.tokens)
+
+        self.draft_tokens: list[int] | Tensor = []
+        self.py_draft_logits: Tensor | None = None
+        self._target_probs: Tensor | Callable[[], Tensor] | None = None
+        self.py_num_accepted_draft_tokens = 0
+        self.py_result = PyResult(return_generation_logits)
+        self.speculation = SpeculationStats()
+        self.max_drafts: int | None = None
+        self.context_chunk: range | None = None
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self.error: str | None = None
+
+    @property
+    def py_request_id(self) -> int:
+        """`request_id`, under TensorRT-LLM's name."""
+        return self.request_id
+
+    @property
+    def return_generation_logits(self) -> bool:
+        """Whether `py_result.generation_logits` is kept."""
+        return self.py_result.return_generation_logits
+
+    @return_generation_logits.setter
+    def return_generation_logits(self, keep: bool) -> None:
+        self.py_result.return_generation_logits = keep
+
+    @property
+    def py_draft_tokens(self) -> list[int]:
+        """This step's drafts. Reading them waits for a GPU that still holds them."""
+        drafts = self.draft_tokens
+        return drafts.tolist() if isinstance(drafts, Tensor) else drafts
+
+    @py_draft_tokens.setter
+    def py_draft_tokens(self, tokens: Sequence[int] | Tensor | None) -> None:
+        on_device = isinstance(tokens, Tensor) and tokens.device.type != "cpu"
+        if isinstance(tokens, Tensor):
+            self.draft_tokens = tokens.long() if on_device else tokens.tolist()
+        else:
+            self.draft_tokens = [] if tokens is None else list(tokens)
+
+    @property
+    def py_target_probs(self) -> Tensor | None:
+        """The last step's `[k + 1, vocab]` target probabilities after all options.
+
+        The sampler leaves a function here, which runs when they are first read.
+        """
+        if callable(self._target_probs):
+            self._target_probs = self._target_probs()
+        return self._target_probs
+
+    @py_target_probs.setter
+    def py_target_probs(self, probs: Tensor | Callable[[], Tensor] | None) -> None:
+        self._target_probs = probs
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        """A copy of the prompt."""
+        return self.tokens[: self.prompt_len]
+
+    @property
+    def output_token_ids(self) -> list[int]:
+        """A copy of the output so far."""
+        return self.tokens[self.prompt_len :]
+
+    @property
+    def num_output_tokens(self) -> int:
+        """The length of the output so far."""
+        return len(self.tokens) - self.prompt_len
+
+    @property
+    def text(self) -> str:
+        """The output's text so far; empty without a tokenizer."""
+        return "".join(self.output_text.pieces) if self.output_text else ""
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the request has ended."""
+        return self.finish_reason is not None
+
+    @property
+    def is_mid_prompt(self) -> bool:
+        """Whether this step's chunk stops short of the last token, and so yields none."""
+        return self.context_chunk is not None and self.context_chunk.stop < len(self.tokens)
+
+    @property
+    def wants_prompt_logits(self) -> bool:
+        """Whether this step needs a row of logits for each prompt position that it runs."""
+        return self.sampling_params.prompt_logprobs is not None and not self.num_output_tokens
+
+    @property
+    def num_logits(self) -> int:
+        """This step's rows of target logits: one, and one more for each draft or prompt logprob."""
+        rows = len(self.context_chunk or self.tokens) if self.wants_prompt_logits else 1
+        return rows + len(self.draft_tokens)
+
+    def get_tokens(self, beam: int = 0) -> list[int]:
+        """Returns a copy of the prompt and the output. There is only beam 0."""
+        return self.tokens.copy()
+
+    def feed(self) -> Feed:
+        """Describes what the target engine must run for this request in this step."""
+        end = self.context_chunk.stop if self.context_chunk else len(self.tokens)
+        return Feed(
+            self.request_id,
+            self.tokens,
+            end,
+            self.draft_tokens,
+            self.num_logits,
+            cache_salt=self.cache_salt,
+        )
+
+    def room_for_drafts(self, max_seq_len: int) -> int:
+        """Counts the drafts that fit this step, beside the token that the target adds."""
+        params = self.sampling_params
+        limits = [max_seq_len - len(self.tokens) - 1, params.draft_len, self.max_drafts]
+        if params.max_tokens is not None:
+            limits.append(params.max_tokens - self.num_output_tokens - 1)
+        return max(min(limit for limit in limits if limit is not None), 0)
+
+    def clear_drafts(self) -> None:
+        """Forgets the drafts and their logits."""
+        self.draft_tokens, self.py_draft_logits = [], None
+
+    def add_step(
+        self, tokens: Sequence[int], max_seq_len: int, logprobs: Sequence[TokenLogprobs] = ()
+    ) -> int:
+        """Appends one step's tokens, up to the first at which plain decoding would stop.
+
+        Args:
+            tokens: The accepted drafts and then the target's own token.
+            max_seq_len: The context limit.
+            logprobs: One entry for each token, if the request asked for them.
+
+        Returns:
+            The number of tokens appended.
+        """
+        num_drafts, num_accepted = len(self.draft_tokens), len(tokens) - 1
+        last: TokenSource = "corrected" if num_accepted < num_drafts else "bonus"
+        kept = 0
+        while kept < len(tokens) and not self.is_finished:
+            source = "accepted" if kept < num_accepted else last if num_drafts else "plain"
+            self.py_result.token_sources.append(source)
+            self._add_token(tokens[kept], max_seq_len)
+            kept += 1
+        self.py_result.logprobs.extend(logprobs[:kept])
+        self.py_num_accepted_draft_tokens = min(kept, num_accepted)
+        self.speculation += SpeculationStats(num_drafts, self.py_num_accepted_draft_tokens, 1)
+        return kept
+
+    def finish(self, reason: FinishReason, error: str | None = None) -> None:
+        """Ends the request, unless it has ended already."""
+        if not self.is_finished:
+            self.finish_reason, self.error = reason, error
+            if self.output_text:
+                self.output_text.close()
+
+    def _add_token(self, token: int, max_seq_len: int) -> None:
+        self.tokens.append(token)
+        params = self.sampling_params
+        if token in self.end_token_ids:
+            self.stop_reason = token if token in (params.stop_token_ids or ()) else None
+            self.finish("stop")
+            return
+        if self.grammar:
+            self.grammar.accept(token)
+        if self.output_text:
+            may_stop = self.num_output_tokens > params.min_tokens
+            self.stop_reason = self.output_text.push(token, may_stop=may_stop)
+        if self.stop_reason is not None:
+            self.finish("stop")
+        elif self.num_output_tokens == params.max_tokens or len(self.tokens) >= max_seq_len:
+            self.finish("length")
+
+
+@dataclass
+class ScheduledRequests:
+    """One step's requests, in the order of their rows of logits.
+
+    Attributes:
+        context_requests: Those whose prompt is being fed.
+        generation_requests: Those that have a token already, and may get drafts.
+    """
+
+    context_requests: list[LlmRequest] = field(default_factory=list)
+    generation_requests: list[LlmRequest] = field(default_factory=list)
+
+    @property
+    def batch_size(self) -> int:
+        """The number of requests."""
+        return len(self.context_requests) + len(self.generation_requests)
+
+    def all_requests(self) -> list[LlmRequest]:
+        """Lists the context requests and then the generation requests."""
+        return [*self.context_requests, *self.generation_requests]
+
+
+def _require(tokenizer: Tokenizer | None, option: str) -> Tokenizer:
+    if tokenizer is None:
+        raise RequestError(f"{option} needs a tokenizer: pass LlmRequest(tokenizer=...)")
+    return tokenizer
+
+
+def _start_text(
+    params: SamplingParams, tokenizer: Tokenizer | None, prompt: list[int]
+) -> OutputText | None:
+    if tokenizer is None and not params.stop:
+        return None
+    return OutputText(_require(tokenizer, "stop"), prompt, params.stop or ())
+
+
+def _encode_bad_words(
+    params: SamplingParams, tokenizer: Tokenizer | None
+) -> tuple[tuple[int, ...], ...]:
+    """Encodes each word as it would start a text and as it would follow a space."""
+    spellings = {
+        tuple(_require(tokenizer, "bad_words").encode(spelling, add_special_tokens=False))
+        for word in params.bad_words or ()
+        for spelling in (word, " " + word.lstrip() if word.strip() else word)
+    }
+    return tuple(sorted(filter(None, spellings)))
+
+
+def _encode_prediction(params: SamplingParams, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    prediction = params.prediction
+    if isinstance(prediction, str):
+        return tuple(_require(tokenizer, "prediction").encode(prediction, add_special_tokens=False))
+    return tuple(prediction or ())

@@ -1,0 +1,1 @@
+"""The step loop, the scheduler and agreement between ranks."""

@@ -1,0 +1,1 @@
+"""Kernels: a PyTorch reference, C++ for CPUs and Triton for GPUs."""

@@ -1,0 +1,174 @@
+"""The operations that a model is written in, and that each device implements."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+Quantization: TypeAlias = Literal["int8"] | None
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    """`x * rsqrt(mean(x * x) + eps) * weight`, with a float32 `[features]` weight."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """What one layer's attention does, for the heads that this rank holds.
+
+    Attributes:
+        kv_head_of: For each query head, the KV head it reads; never decreasing. A rank's share
+            of the query heads need not cover its KV heads' groups evenly.
+        head_dim: Channels in a head.
+        scale: Multiplies the scores before the softmax.
+        rotary: `[max positions, head_dim]` float32: the cosines, then the sines. Channel `i`
+            turns with channel `i + head_dim / 2`.
+        window: A row at position `t` sees the keys after `t - window`; `None` sees all.
+        q_norm: Applied to each query head before the rotation.
+        k_norm: The same for each key head.
+    """
+
+    kv_head_of: tuple[int, ...]
+    head_dim: int
+    scale: float
+    rotary: Tensor
+    window: int | None = None
+    q_norm: RmsNorm | None = None
+    k_norm: RmsNorm | None = None
+
+    @property
+    def num_heads(self) -> int:
+        """The number of query heads."""
+        return len(self.kv_head_of)
+
+    @property
+    def num_kv_heads(self) -> int:
+        """The number of key and value heads."""
+        return self.kv_head_of[-1] + 1
+
+
+@dataclass(frozen=True)
+class RaggedBatch:
+    """Where the rows of one pass belong. All tensors are int32, on the model's device.
+
+    A sequence's rows are adjacent and have consecutive positions. Rows from `row_starts[-1]` on,
+    and sequences without rows, are padding: they touch no page, and their output is undefined.
+
+    Attributes:
+        positions: `[rows]`, each row's position in its sequence.
+        row_starts: `[sequences + 1]`, the first row of each sequence and the end of the last.
+        page_table: `[sequences, pages]`, each sequence's pages in order, padded with 0.
+        max_rows: No sequence has more rows than this.
+    """
+
+    positions: Tensor
+    row_starts: Tensor
+    page_table: Tensor
+    max_rows: int
+
+
+@dataclass(frozen=True)
+class KvPages:
+    """One layer's cache. Both tensors are `[pages, kv heads, page_size * head_dim]`.
+
+    The order within the last dimension is the backend's own. Slots that were never written, or
+    were rolled back, may hold anything, NaN included.
+    """
+
+    keys: Tensor
+    values: Tensor
+    page_size: int
+
+
+class PackedWeight(Protocol):
+    """A matrix in a backend's own layout."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory it holds."""
+
+
+class Backend(Protocol):
+    """A device's kernels.
+
+    Except on the reference, a row's result depends on nothing but that row and its own sequence:
+    not on the other rows, the threads, the page size or the other columns of a matrix.
+
+    Attributes:
+        name: Backends of one name round alike.
+        device: Where every tensor lives.
+    """
+
+    name: str
+    device: torch.device
+
+    def pack(
+        self,
+        parts: Sequence[Tensor],
+        *,
+        bias: Tensor | None = None,
+        gated: bool = False,
+        quantization: Quantization = None,
+    ) -> PackedWeight:
+        """Copies a linear layer into this backend's layout.
+
+        Args:
+            parts: `[outputs, inputs]` matrices of any size, stacked by output. They are bfloat16,
+                float16 or float32, on any device, and may be views of a mapped file.
+            bias: `[all outputs]`.
+            gated: The two parts are a gate and an up projection; the layer gives
+                `silu(gate) * up`.
+            quantization: `"int8"` rounds the weights, and lets `linear` round its input.
+        """
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        *,
+        norm: RmsNorm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Computes `layer(norm(x)) + residual`.
+
+        Args:
+            x: `[rows, inputs]` float32.
+            weight: From `pack`.
+            norm: Applied to `x` first.
+            residual: `[rows, outputs]` float32; may be a slice of a wider tensor's columns.
+
+        Returns:
+            `[rows, outputs]` float32, a new tensor.
+        """
+
+    def embed(self, weight: PackedWeight, token_ids: Tensor) -> Tensor:
+        """Reads rows of a packed matrix, so that tied embeddings are held once.
+
+        Args:
+            weight: From `pack`, not gated.
+            token_ids: `[rows]` int64, each below the number of outputs.
+
+        Returns:
+            `[rows, inputs]` float32.
+        """
+
+    def attention(
+        self, qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSpec
+    ) -> Tensor:
+        """Norms and rotates queries and keys, caches keys and values, and attends causally.
+
+        Args:
+            qkv: `[rows, (heads + 2 * kv heads) * head_dim]` float32; may be overwritten.
+            cache: Float32, float16 or bfloat16 pages of any size, changed in place.
+            batch: The rows' sequences and positions.
+            spec: The layer's heads and options.
+
+        Returns:
+            `[rows, heads * head_dim]` float32.
+        """

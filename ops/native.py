@@ -1,0 +1,65 @@
+"""Finds the C++ libraries and chooses the instruction set they run on."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import warnings
+
+import torch  # noqa: F401  Loaded first, so that the kernels share its OpenMP runtime.
+
+from specstep.core.errors import SpecstepError
+
+PATH_VARIABLE = "SPECSTEP_CPU_PATH"
+REFERENCE = "reference"
+_NATIVE_PATHS = ("portable", "avx2", "avx512", "avx512_vnni")
+
+
+@functools.cache
+def _open(name: str, path: str) -> ctypes.CDLL | None:
+    spec = importlib.util.find_spec(f"specstep.ops._{name}_{path}")
+    return ctypes.CDLL(spec.origin) if spec else None
+
+
+@functools.cache
+def available_paths() -> tuple[str, ...]:
+    """Lists the paths that this build and processor can run, slowest first."""
+    probe = _open("probe", "portable")
+    return (REFERENCE, *(path for path in _NATIVE_PATHS if probe and probe.can_run(path.encode())))
+
+
+def current_path() -> str:
+    """Returns the path that `SPECSTEP_CPU_PATH` forces, or else the fastest one."""
+    paths = available_paths()
+    path = os.environ.get(PATH_VARIABLE) or paths[-1]
+    if path not in paths:
+        raise SpecstepError(
+            f"{PATH_VARIABLE}={path!r} cannot run here; choose from {', '.join(paths)}"
+        )
+    return path
+
+
+def load_library(name: str, path: str | None = None) -> ctypes.CDLL | None:
+    """Opens the fastest build of a kernel library that a path allows.
+
+    Args:
+        name: `"model"` or `"sampling"`.
+        path: One of `available_paths()`; `current_path()` by default.
+
+    Returns:
+        The library, or `None` where the PyTorch reference must run instead. That comes with a
+        warning unless the reference was asked for.
+    """
+    if REFERENCE in (path, path or os.environ.get(PATH_VARIABLE)):
+        return None
+    paths = available_paths()
+    for candidate in reversed(paths[1 : paths.index(path or current_path()) + 1]):
+        if library := _open(name, candidate):
+            return library
+    warnings.warn(
+        f"specstep's C++ {name} kernels are not built, so the much slower PyTorch reference runs. "
+        "Install a C++17 compiler and reinstall specstep.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return None

@@ -1,0 +1,132 @@
+"""The model operations in plain PyTorch: their definition, and the fallback on any device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from specstep.ops.backend import (
+    AttentionSpec,
+    KvPages,
+    PackedWeight,
+    Quantization,
+    RaggedBatch,
+    RmsNorm,
+)
+
+INT8_GROUP = 32
+
+
+@dataclass(frozen=True)
+class _Weight:
+    matrix: Tensor
+    bias: Tensor | None
+    gated: bool
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrix.nbytes
+
+
+def rms_norm(x: Tensor, norm: RmsNorm | None) -> Tensor:
+    """Normalises the last dimension of `x`, or returns it as it is without a norm."""
+    if norm is None:
+        return x
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def round_to_int8(matrix: Tensor) -> Tensor:
+    """Rounds `[outputs, inputs]` to 8 bits in groups of inputs, and returns it as float32."""
+    inputs = matrix.shape[1]
+    groups = functional.pad(matrix.float(), (0, -inputs % INT8_GROUP)).unflatten(
+        1, (-1, INT8_GROUP)
+    )
+    scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-30)
+    return ((groups / scales).round() * scales).flatten(1)[:, :inputs]
+
+
+def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:
+    cos, sin = rotary.unsqueeze(1).chunk(2, dim=-1)
+    low, high = heads.chunk(2, dim=-1)
+    return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
+
+
+class ReferenceBackend:
+    """A `Backend` on PyTorch's own operations, whose rounding may change with the batch."""
+
+    name = "reference"
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+
+    def pack(
+        self,
+        parts: Sequence[Tensor],
+        *,
+        bias: Tensor | None = None,
+        gated: bool = False,
+        quantization: Quantization = None,
+    ) -> PackedWeight:
+        """See `Backend.pack`."""
+        matrix = torch.cat([part.to(self.device) for part in parts])
+        if quantization:
+            matrix = round_to_int8(matrix)
+        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        return _Weight(matrix, bias, gated)
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        *,
+        norm: RmsNorm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """See `Backend.linear`."""
+        assert isinstance(weight, _Weight)
+        out = functional.linear(rms_norm(x, norm), weight.matrix.float(), weight.bias)
+        if weight.gated:
+            gate, up = out.chunk(2, dim=-1)
+            out = functional.silu(gate) * up
+        return out if residual is None else out + residual
+
+    def embed(self, weight: PackedWeight, token_ids: Tensor) -> Tensor:
+        """See `Backend.embed`."""
+        assert isinstance(weight, _Weight)
+        return weight.matrix[token_ids].float()
+
+    def attention(
+        self, qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSpec
+    ) -> Tensor:
+        """See `Backend.attention`."""
+        counts = (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)
+        q, k, v = qkv.unflatten(1, (-1, spec.head_dim)).split(counts, dim=1)
+        rotary = spec.rotary[batch.positions]
+        q, k = _rotate(rms_norm(q, spec.q_norm), rotary), _rotate(rms_norm(k, spec.k_norm), rotary)
+        keys = cache.keys.unflatten(2, (cache.page_size, spec.head_dim))
+        values = cache.values.unflatten(2, (cache.page_size, spec.head_dim))
+        kv_heads = list(spec.kv_head_of)
+
+        out = q.new_zeros(q.shape)
+        for table, (start, end) in zip(
+            batch.page_table, pairwise(batch.row_starts.tolist()), strict=True
+        ):
+            if start == end:
+                continue
+            positions = batch.positions[start:end]
+            seen = torch.arange(int(positions[-1]) + 1, device=self.device)
+            pages, slots = table[seen // cache.page_size], seen % cache.page_size
+            keys[pages[positions], :, slots[positions]] = k[start:end].to(keys.dtype)
+            values[pages[positions], :, slots[positions]] = v[start:end].to(values.dtype)
+
+            age = positions.unsqueeze(1) - seen
+            hidden = (age < 0) | (age >= (spec.window or len(seen)))
+            past_keys = keys[pages, :, slots][:, kv_heads].float()
+            past_values = values[pages, :, slots][:, kv_heads].float()
+            scores = torch.einsum("rhd,thd->hrt", q[start:end], past_keys) * spec.scale
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            out[start:end] = torch.einsum("hrt,thd->rhd", weights, past_values)
+        return out.flatten(1)

@@ -1,0 +1,1 @@
+"""Filters, the verification rules and their random numbers."""

@@ -1,0 +1,72 @@
+"""Maps the top-level folders into the `specstep` package and builds the CPU kernels."""
+
+import os
+import platform
+import sys
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+
+LAYERS = ("executor", "drafter", "sampler", "models", "ops", "core")
+FOLDERS = {"specstep": "api", **{f"specstep.{layer}": layer for layer in LAYERS}}
+
+SOURCES = Path("ops/csrc")
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi2"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+PATH_FLAGS = {
+    "portable": [],
+    "avx2": AVX2,
+    "avx512": AVX512,
+    "avx512_vnni": [*AVX512, "-mavx512vnni"],
+}
+# Each library is built once for each path, into a file of its own, so the linker can never hand
+# one path another's copy of an inline function. `ops/native.py` picks the file at run time.
+LIBRARY_PATHS = {
+    "probe": ["portable"],
+    "model": list(PATH_FLAGS),
+    "sampling": ["portable", "avx2", "avx512"],
+}
+# Contraction is off so that a sum rounds the same way in every tile and tail.
+COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wall"]
+OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
+
+
+def kernel_library(name: str, path: str) -> Extension:
+    """Describes one library for one instruction set. A failed build leaves the fallback."""
+    headers = [*SOURCES.glob("*.h"), *(SOURCES / name).glob("*.h")]
+    return Extension(
+        f"specstep.ops._{name}_{path}",
+        sources=sorted(map(str, (SOURCES / name).glob("*.cpp"))),
+        depends=sorted(map(str, headers)),
+        include_dirs=[str(SOURCES)],
+        extra_compile_args=[*COMMON_FLAGS, *OPENMP, *PATH_FLAGS[path]],
+        extra_link_args=OPENMP,
+        py_limited_api=True,
+        optional=True,
+    )
+
+
+def kernel_libraries() -> list[Extension]:
+    """Lists what to build. `SPECSTEP_BUILD=model` rebuilds one library while working on it."""
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    only = os.environ.get("SPECSTEP_BUILD", "")
+    return [
+        kernel_library(name, path)
+        for name, paths in LIBRARY_PATHS.items()
+        for path in paths
+        if (is_x86 or path == "portable") and only in ("", name, f"{name}_{path}")
+    ]
+
+
+setup(
+    package_dir=FOLDERS,
+    packages=[
+        package
+        for name, folder in FOLDERS.items()
+        for package in (name, *(f"{name}.{child}" for child in find_packages(folder)))
+    ],
+    package_data={"specstep": ["py.typed"], "": ["*.jsonl"]},
+    include_package_data=False,
+    ext_modules=kernel_libraries(),
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
