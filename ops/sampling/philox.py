@@ -1,0 +1,106 @@
+"""The sampler's random numbers, which every implementation computes alike.
+
+All come from Philox4x32-10 (Salmon et al. 2011), with
+
+    key     = (low word, high word) of the entry's seed, or of the call's key if it has none
+    counter = (index, position, purpose + 256 * step, stream)
+
+`COUPLED` noise belongs to a place in the text rather than to a round, so its counter is
+`(index, position + step, purpose, stream)`.
+
+A uniform is `(word 0 >> 8) * 2**-24`, at index 0.
+
+Gumbel noise is `-log(E)` for independent unit exponentials `E`, made a group of 64 tokens at a
+time. The least of 64 exponentials is an exponential divided by 64, it is equally likely to be any
+of them, and each of the others exceeds it by a fresh exponential. So for token `64 * g + j`:
+
+    least  = exponential(word 0 at index 2**31 + g) / 64
+    holder = (word 1 at index 2**31 + g) >> 26
+    E      = least + (0 if j == holder else exponential(word j // 16 at index 16 * g + j % 16))
+
+    exponential(word) = -log1p(-min((float32(word) + 0.5) * 2**-32, 1 - 2**-24))
+
+One Philox call thus bounds a whole group's noise by `-log(least)`, and a kernel can skip each group
+whose largest logit cannot win even with that. The noise reaches 27, which resolves probabilities
+down to about 2e-12. Implementations differ only in how they round `log` and `log1p`.
+"""
+
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from specstep.ops.sampling.interface import Column, Flag, Table
+
+GROUP_SIZE = 64
+GROUP_INDEX = 2**31
+_CALLS_PER_GROUP = GROUP_SIZE // 4
+_MASK = 2**32 - 1
+
+
+class Purpose(IntEnum):
+    """What a random number is for. No two purposes share any."""
+
+    COUPLED = 0
+    DRAFT = 1
+    ACCEPT = 2
+    REDRAW = 3
+
+
+def philox(counter: tuple[Tensor, ...], key: tuple[Tensor, ...]) -> Tensor:
+    """Runs Philox4x32-10 on four counter words and two key words, each held in an int64.
+
+    Returns:
+        `[..., 4]` int64 words, where `...` is the shape that the inputs broadcast to.
+    """
+    c0, c1, c2, c3 = (word & _MASK for word in counter)
+    k0, k1 = key
+    for _ in range(10):
+        first, second = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c2 = ((second >> 32) ^ c1 ^ k0) & _MASK, ((first >> 32) ^ c3 ^ k1) & _MASK
+        c1, c3 = second, first  # Their high words are masked off where they are used.
+        k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
+    return torch.stack((c0, c1 & _MASK, c2, c3 & _MASK), dim=-1)
+
+
+def _words(table: Table, key: Tensor, purpose: Tensor, steps: Tensor, index: Tensor) -> Tensor:
+    """Returns `[entries, steps, indices, 4]` words, for `[entries]` purposes."""
+
+    def field(column: Column) -> Tensor:
+        return table.ints(column)[:, None, None]
+
+    seeded, purpose, steps = table.has(Flag.SEEDED), purpose[:, None, None], steps[:, None]
+    coupled = purpose == Purpose.COUPLED
+    position = field(Column.POSITION) + steps * coupled
+    return philox(
+        (index, position, purpose + 256 * steps * ~coupled, field(Column.STREAM)),
+        (
+            field(Column.SEED_LOW).where(seeded[:, None, None], key),
+            field(Column.SEED_HIGH).where(seeded[:, None, None], key >> 32),
+        ),
+    )
+
+
+def uniforms(table: Table, key: Tensor, steps: Tensor) -> Tensor:
+    """Returns each entry's `ACCEPT` uniforms, `[entries, steps]` float32 in [0, 1)."""
+    purpose = torch.full_like(table.ints(Column.RULE), Purpose.ACCEPT)
+    words = _words(table, key, purpose, steps, steps.new_zeros(1))
+    return (words[..., 0, 0] >> 8).float() * 2**-24
+
+
+def _exponential(words: Tensor) -> Tensor:
+    return -torch.log1p(-((words.float() + 0.5) * 2**-32).clamp(max=1 - 2**-24))
+
+
+def gumbels(table: Table, key: Tensor, purpose: Tensor, steps: Tensor, vocab: int) -> Tensor:
+    """Returns `[entries, steps, vocab]` float32 Gumbel noise, for `[entries]` purposes."""
+    groups = torch.arange(-(-vocab // GROUP_SIZE), device=key.device)
+    members = torch.arange(min(vocab, GROUP_SIZE), device=key.device)
+    calls = groups[:, None] * _CALLS_PER_GROUP + members[:_CALLS_PER_GROUP]
+    index = torch.cat((GROUP_INDEX + groups[:, None], calls), dim=1)
+    words = _words(table, key, purpose, steps, index.flatten()).unflatten(2, index.shape)
+
+    least = _exponential(words[..., :1, 0]) / GROUP_SIZE
+    holder = words[..., :1, 1] >> 26
+    excess = _exponential(words[..., 1 + members % _CALLS_PER_GROUP, members // _CALLS_PER_GROUP])
+    return -torch.log(least + excess.where(members != holder, 0)).flatten(2)[..., :vocab]
