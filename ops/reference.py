@@ -38,14 +38,18 @@ def rms_norm(x: Tensor, norm: RmsNorm | None) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 
 
+def quantize_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives `[outputs, groups, INT8_GROUP]` whole numbers and `[outputs, groups, 1]` scales."""
+    padded = functional.pad(matrix.float(), (0, -matrix.shape[1] % INT8_GROUP))
+    groups = padded.unflatten(1, (-1, INT8_GROUP))
+    scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-30)
+    return (groups / scales).round(), scales
+
+
 def round_to_int8(matrix: Tensor) -> Tensor:
     """Rounds `[outputs, inputs]` to 8 bits in groups of inputs, and returns it as float32."""
-    inputs = matrix.shape[1]
-    groups = functional.pad(matrix.float(), (0, -inputs % INT8_GROUP)).unflatten(
-        1, (-1, INT8_GROUP)
-    )
-    scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-30)
-    return ((groups / scales).round() * scales).flatten(1)[:, :inputs]
+    levels, scales = quantize_int8(matrix)
+    return (levels * scales).flatten(1)[:, : matrix.shape[1]]
 
 
 def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:
