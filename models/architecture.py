@@ -1,0 +1,163 @@
+"""Reads a `config.json` of a native family into the options of the one decoder."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from specstep.core.validation import bad_value, check_choice, check_float, check_int
+from specstep.models.rotary import SCALINGS, Rotary
+
+
+class NotNativeError(Exception):
+    """The model may be sound, but it uses something that the native decoder lacks."""
+
+
+# What each family assumes where its config is silent, and what it fixes whatever the config says.
+_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+        "num_key_value_heads": 8,
+    },
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
+_FIXED: dict[str, dict[str, Any]] = {
+    "llama": {"sliding_window": None, "layer_types": None},
+    "mistral": {"attention_bias": False, "mlp_bias": False},
+    "qwen2": {"attention_bias": False, "mlp_bias": False},
+    "qwen3": {"mlp_bias": False},
+}
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+_MAX_SIZE = 2**31 - 1
+_MAX_LAYERS = _MAX_HEAD_DIM = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The shape of a Llama, Mistral, Qwen2 or Qwen3 model.
+
+    Attributes:
+        vocab_rows: The rows of the stored embedding, padding included.
+        windows: For each layer, how many positions it looks back over; `None` for all.
+        tied: The output layer is the embedding.
+    """
+
+    vocab_rows: int
+    hidden_size: int
+    mlp_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_positions: int
+    norm_eps: float
+    rotary: Rotary
+    windows: tuple[int | None, ...]
+    tied: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """Reads a config.
+
+        Raises:
+            NotNativeError: The native decoder does not cover this model.
+            ValueError: A value is missing or makes no sense.
+        """
+        family = config.get("model_type")
+        if not isinstance(family, str) or family not in _DEFAULTS:
+            raise NotNativeError(f"the model type {family!r}")
+        config = {**_DEFAULTS[family], **config, **_FIXED[family]}
+        if config.get("quantization_config"):
+            raise NotNativeError("weights that are stored quantised")
+        if config.get("hidden_act", "silu") not in ("silu", "swish"):
+            raise NotNativeError(f"the activation {config['hidden_act']!r}")
+
+        hidden_size, num_heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+        num_kv_heads = _size(config, "num_key_value_heads", num_heads)
+        if num_heads % num_kv_heads:
+            raise bad_value("num_key_value_heads", num_kv_heads, f"a divisor of {num_heads}")
+        head_dim = _size(config, "head_dim", hidden_size // num_heads, _MAX_HEAD_DIM)
+        if head_dim % 2:
+            raise bad_value("head_dim", head_dim, "even")
+        return cls(
+            vocab_rows=_size(config, "vocab_size"),
+            hidden_size=hidden_size,
+            mlp_size=_size(config, "intermediate_size"),
+            num_heads=num_heads,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
+            max_positions=_size(config, "max_position_embeddings"),
+            norm_eps=check_float("rms_norm_eps", config.get("rms_norm_eps", 1e-6), 0),
+            rotary=Rotary.from_parameters(_rope_parameters(config), head_dim),
+            windows=_windows(config),
+            tied=_flag(config, "tie_word_embeddings"),
+            qkv_bias=family == "qwen2" or _flag(config, "attention_bias"),
+            output_bias=_flag(config, "attention_bias"),
+            mlp_bias=_flag(config, "mlp_bias"),
+            qk_norm=family == "qwen3",
+        )
+
+
+def _size(
+    config: Mapping[str, Any], key: str, default: int | None = None, limit: int = _MAX_SIZE
+) -> int:
+    value = config.get(key)
+    return check_int(key, default if value is None else value, 1, limit)
+
+
+def _flag(config: Mapping[str, Any], key: str) -> bool:
+    check_choice(key, config.get(key), (True, False, None))
+    return bool(config.get(key))
+
+
+def _rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Merges the older `rope_theta` and `rope_scaling` with the newer `rope_parameters`."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(given, dict):
+        raise bad_value("rope_scaling or rope_parameters", given, "an object")
+    limit = config["max_position_embeddings"]
+    parameters = {
+        "rope_type": given.get("type", "default"),
+        "rope_theta": config.get("rope_theta", 10000.0),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+        "max_position_embeddings": limit,
+        "original_max_position_embeddings": config.get("original_max_position_embeddings", limit),
+        **given,
+    }
+    if parameters["rope_type"] == "dynamic":
+        # Dynamic scaling starts only beyond `max_position_embeddings`, where no sequence goes.
+        parameters["rope_type"] = "default"
+    if parameters["rope_type"] not in tuple(SCALINGS):
+        raise NotNativeError(f"the rotary scaling {parameters['rope_type']!r}")
+    if parameters["partial_rotary_factor"] not in (None, 1):
+        raise NotNativeError("a partial rotary embedding")
+    if any(kind in given for kind in _LAYER_TYPES):
+        raise NotNativeError("rotary embeddings that differ by layer")
+    return parameters
+
+
+def _windows(config: Mapping[str, Any]) -> tuple[int | None, ...]:
+    num_layers = _size(config, "num_hidden_layers", limit=_MAX_LAYERS)
+    is_mistral = config["model_type"] == "mistral"
+    window = None
+    if config["sliding_window"] is not None and (is_mistral or _flag(config, "use_sliding_window")):
+        window = _size(config, "sliding_window")
+
+    kinds = config.get("layer_types")
+    if kinds is None:
+        first = 0
+        if window and not is_mistral:
+            first = check_int("max_window_layers", config["max_window_layers"])
+        return tuple(window if layer >= first else None for layer in range(num_layers))
+    if not isinstance(kinds, list) or len(kinds) != num_layers:
+        raise bad_value("layer_types", kinds, f"a list of {num_layers} names")
+    for kind in kinds:
+        if kind not in _LAYER_TYPES:
+            raise NotNativeError(f"the layer type {kind!r}")
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds)

@@ -1,0 +1,122 @@
+"""Turns the missing tokens of several sequences into the flat tensors of a pass."""
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from specstep.ops.backend import RaggedBatch
+
+_DTYPES = {"i": torch.int32, "q": torch.int64}
+_ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned differently.
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence.
+
+    Attributes:
+        start: The first one's position.
+        known: The tokens that the host has.
+        unseen: `[k]` int64 drafts that follow them and are only on the device, if any.
+        num_logits: How many of the last rows need logits.
+        pages: The sequence's pages.
+    """
+
+    start: int
+    known: Sequence[int]
+    unseen: Tensor | None
+    num_logits: int
+    pages: "array[int]"
+
+    @property
+    def num_rows(self) -> int:
+        """The number of tokens."""
+        return len(self.known) + (0 if self.unseen is None else len(self.unseen))
+
+    def cut(self, rows: int) -> tuple["Span", "Span"]:
+        """Splits the span after its first `rows` tokens."""
+        early = late = None
+        if self.unseen is not None:
+            early, late = self.unseen.tensor_split([max(rows - len(self.known), 0)])
+        late_logits = min(self.num_logits, self.num_rows - rows)
+        return (
+            Span(self.start, self.known[:rows], early, self.num_logits - late_logits, self.pages),
+            Span(self.start + rows, self.known[rows:], late, late_logits, self.pages),
+        )
+
+
+def group_spans(spans: Iterable[Span], max_rows: int) -> Iterator[list[Span]]:
+    """Packs spans in order into passes of at most `max_rows` rows, cutting them where needed."""
+    group: list[Span] = []
+    room = max_rows
+    for span in spans:
+        while span.num_rows > room:
+            if room:
+                early, span = span.cut(room)
+                group.append(early)
+            yield group
+            group, room = [], max_rows
+        if span.num_rows:
+            group.append(span)
+            room -= span.num_rows
+    if group:
+        yield group
+
+
+def flatten_spans(
+    spans: Sequence[Span], vocab_size: int, device: torch.device
+) -> tuple[Tensor, RaggedBatch, Tensor]:
+    """Builds the token ids, batch and logit rows that `Decoder.forward` takes, without waiting."""
+    token_ids, logit_rows, unseen_rows = array("q"), array("q"), array("q")
+    positions, row_starts, page_table = array("i"), array("i", [0]), array("i")
+    table_width = max(len(span.pages) for span in spans)
+    unseen, max_rows = [], 0
+    for span in spans:
+        rows = span.num_rows
+        end = row_starts[-1] + rows
+        token_ids.extend(span.known)
+        if span.unseen is not None:
+            unseen.append(span.unseen)
+            unseen_rows.extend(range(len(token_ids), end))
+            token_ids.extend([0] * len(span.unseen))
+        logit_rows.extend(range(end - span.num_logits, end))
+        positions.extend(range(span.start, span.start + rows))
+        row_starts.append(end)
+        page_table.extend(span.pages)
+        page_table.frombytes(bytes(page_table.itemsize * (table_width - len(span.pages))))
+        max_rows = max(max_rows, rows)
+
+    arrays = (token_ids, logit_rows, unseen_rows, positions, row_starts, page_table)
+    ids, wanted, slots, at, starts, table = to_device(arrays, device)
+    if unseen:
+        # The host cannot check these ids, so keep them inside the embedding.
+        ids.index_copy_(0, slots, torch.cat(unseen).long().clamp_(0, vocab_size - 1))
+    return ids, RaggedBatch(at, starts, table.view(-1, table_width), max_rows), wanted
+
+
+def to_device(arrays: Sequence["array[int]"], device: torch.device) -> list[Tensor]:
+    """Makes a tensor of each int32 or int64 array, with one copy that the host does not wait for."""
+    if device.type == "cpu":
+        return [
+            torch.frombuffer(values, dtype=_DTYPES[values.typecode])
+            if values
+            else torch.empty(0, dtype=_DTYPES[values.typecode])
+            for values in arrays
+        ]
+    staged, places = bytearray(), []
+    for values in arrays:
+        start = len(staged)
+        staged += values
+        places.append(slice(start, len(staged)))
+        staged += bytes(-len(staged) % _ALIGNMENT)
+    host = torch.frombuffer(staged, dtype=torch.uint8)
+    moved = (
+        host.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda"
+        else host.to(device)
+    )
+    return [
+        moved[at].view(_DTYPES[values.typecode]) for at, values in zip(places, arrays, strict=True)
+    ]

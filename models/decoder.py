@@ -1,0 +1,96 @@
+"""The one native decoder: Llama, of which Mistral, Qwen2 and Qwen3 are small variations."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from specstep.core.communicator import Communicator
+from specstep.models.architecture import Architecture
+from specstep.models.decoder_weights import DecoderWeights, LayerWeights
+from specstep.ops.backend import AttentionSpec, Backend, KvPages, RaggedBatch
+
+
+class Decoder:
+    """A model and its cache's tensors. It knows nothing of requests, and never waits for a device.
+
+    Attributes:
+        max_positions: Every position must be below this.
+        caches: Each layer's pages, for this rank's KV heads.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        weights: DecoderWeights,
+        caches: Sequence[KvPages],
+        backend: Backend,
+        communicator: Communicator,
+        max_positions: int,
+    ) -> None:
+        self.weights = weights
+        self.caches = caches
+        self.backend = backend
+        self.communicator = communicator
+        self.max_positions = max_positions
+        rotary = architecture.rotary.table(max_positions).to(backend.device)
+        specs = [
+            AttentionSpec(
+                kv_head_of=weights.heads.kv_head_of,
+                head_dim=architecture.head_dim,
+                scale=architecture.head_dim**-0.5,
+                rotary=rotary,
+                window=window,
+                q_norm=layer.q_norm,
+                k_norm=layer.k_norm,
+            )
+            for layer, window in zip(weights.layers, architecture.windows, strict=True)
+        ]
+        *self._early_layers, self._last_layer = zip(weights.layers, caches, specs, strict=True)
+
+    def forward(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
+        """Runs and caches a batch.
+
+        Args:
+            token_ids: `[rows]` int64, each within the vocabulary.
+            batch: The rows' sequences, positions and pages.
+            logit_rows: `[wanted]` int64, the rows whose logits are wanted; may be empty.
+
+        Returns:
+            `[wanted, vocab]` float32 logits.
+        """
+        x, head = self.hidden_states(token_ids, batch, logit_rows), self.weights.head
+        if not len(x):
+            return x.new_empty((0, sum(head.split.widths)))
+        return head.apply(x, self.weights.final_norm)
+
+    def hidden_states(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
+        """Like `forward`, but returns the `[wanted, hidden]` input of the final norm."""
+        x = self.weights.embedding.look_up(token_ids)
+        for layer, cache, spec in self._early_layers:
+            x = _finish_layer(layer, x, self._attend(layer, x, cache, batch, spec))
+
+        # Once the last layer has cached them, the other rows are of no more use.
+        layer, cache, spec = self._last_layer
+        attended = self._attend(layer, x, cache, batch, spec).index_select(0, logit_rows)
+        x = x.index_select(0, logit_rows)
+        return _finish_layer(layer, x, attended) if len(x) else x
+
+    def _attend(
+        self,
+        layer: LayerWeights,
+        x: Tensor,
+        cache: KvPages,
+        batch: RaggedBatch,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        if layer.qkv is None:
+            attended = x.new_empty((len(x), 0))
+        else:
+            qkv = self.backend.linear(x, layer.qkv, norm=layer.attention_norm)
+            attended = self.backend.attention(qkv, cache, batch, spec)
+        return self.communicator.gather_columns(attended, self.weights.heads.queries.widths)
+
+
+def _finish_layer(layer: LayerWeights, x: Tensor, attended: Tensor) -> Tensor:
+    x = layer.output.apply(attended, residual=x)
+    return layer.down.apply(layer.gate_up.apply(x, layer.mlp_norm), residual=x)

@@ -1,0 +1,158 @@
+"""Packs one rank's share of a decoder's weights, a tensor at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from specstep.models.architecture import Architecture
+from specstep.models.options import EngineOptions
+from specstep.models.sharding import HeadShare, Split, SplitLinear
+from specstep.models.weights import WeightSource
+from specstep.ops.backend import Backend, PackedWeight, RmsNorm
+
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
+
+
+@dataclass(frozen=True, slots=True)
+class LayerWeights:
+    """One layer. `qkv` covers this rank's heads, and is `None` if it has none."""
+
+    attention_norm: RmsNorm
+    qkv: PackedWeight | None
+    q_norm: RmsNorm | None
+    k_norm: RmsNorm | None
+    output: SplitLinear
+    mlp_norm: RmsNorm
+    gate_up: SplitLinear
+    down: SplitLinear
+
+
+@dataclass(frozen=True)
+class DecoderWeights:
+    """All of a decoder. With tied embeddings, `head` is `embedding`."""
+
+    embedding: SplitLinear
+    layers: Sequence[LayerWeights]
+    final_norm: RmsNorm
+    head: SplitLinear
+    heads: HeadShare
+
+
+class WeightPacker:
+    """Reads tensors by name and hands this rank's rows of them to the backend.
+
+    Attributes:
+        nbytes: The memory held by all that was packed so far.
+        dtype: The stored type of the last matrix packed.
+    """
+
+    def __init__(
+        self,
+        source: WeightSource,
+        architecture: Architecture,
+        backend: Backend,
+        options: EngineOptions,
+    ) -> None:
+        self._source = source
+        self._model = architecture
+        self._backend = backend
+        self._options = options
+        self.nbytes = 0
+        self.dtype = torch.float32
+
+    def decoder(self, vocab_size: int, embedding_name: str, head_name: str) -> DecoderWeights:
+        """Packs the whole model, without the vocabulary's padding rows."""
+        model, communicator = self._model, self._options.communicator
+        heads = HeadShare.evenly(model.num_heads, model.num_kv_heads, model.head_dim, communicator)
+        steps = len(model.windows) + 1
+        progress = self._options.progress or (lambda done, total: None)
+        progress(0, steps)
+
+        # The largest tensors go first, while the memory for their mapped copies is still free.
+        shape = (model.vocab_rows, model.hidden_size)
+        embedding = head = self._linear([embedding_name], shape, outputs=vocab_size)
+        if head_name != embedding_name:
+            head = self._linear([head_name], shape, outputs=vocab_size)
+        progress(1, steps)
+        layers = []
+        for index in range(len(model.windows)):
+            layers.append(self._layer(f"model.layers.{index}", heads))
+            progress(index + 2, steps)
+        final_norm = self._norm("model.norm", model.hidden_size)
+        return DecoderWeights(embedding, layers, final_norm, head, heads)
+
+    def token_rows(self, name: str, first: int, others: Sequence[int]) -> PackedWeight:
+        """Packs the first rows of a vocabulary matrix and then some others, on every rank."""
+        shape = (self._model.vocab_rows, self._model.hidden_size)
+        matrix = self._source.read(f"{name}.weight", shape)
+        return self._pack([matrix[:first], matrix[list(others)]] if others else [matrix[:first]])
+
+    def _layer(self, prefix: str, heads: HeadShare) -> LayerWeights:
+        model, attention, mlp = self._model, f"{prefix}.self_attn", f"{prefix}.mlp"
+        hidden, inner = model.hidden_size, model.mlp_size
+        q_shape = (model.num_heads * model.head_dim, hidden)
+        kv_shape = (model.num_kv_heads * model.head_dim, hidden)
+        qkv = [
+            (f"{attention}.q_proj", q_shape, heads.queries.mine),
+            (f"{attention}.k_proj", kv_shape, heads.kv_channels),
+            (f"{attention}.v_proj", kv_shape, heads.kv_channels),
+        ]
+        gate_up = [f"{mlp}.gate_proj", f"{mlp}.up_proj"]
+        return LayerWeights(
+            attention_norm=self._norm(f"{prefix}.input_layernorm", hidden),
+            qkv=self._share(qkv, model.qkv_bias),
+            q_norm=self._norm(f"{attention}.q_norm", model.head_dim) if model.qk_norm else None,
+            k_norm=self._norm(f"{attention}.k_norm", model.head_dim) if model.qk_norm else None,
+            output=self._linear([f"{attention}.o_proj"], (hidden, q_shape[0]), model.output_bias),
+            mlp_norm=self._norm(f"{prefix}.post_attention_layernorm", hidden),
+            gate_up=self._linear(gate_up, (inner, hidden), model.mlp_bias),
+            down=self._linear([f"{mlp}.down_proj"], (hidden, inner), model.mlp_bias),
+        )
+
+    def _linear(
+        self,
+        names: Sequence[str],
+        shape: tuple[int, int],
+        has_bias: bool = False,
+        outputs: int | None = None,
+    ) -> SplitLinear:
+        """Packs one matrix, or a gate and an up projection."""
+        communicator = self._options.communicator
+        split = Split.evenly(outputs or shape[0], communicator)
+        parts = [(name, shape, split.mine) for name in names]
+        weight = self._share(parts, has_bias, gated=len(names) == 2)
+        return SplitLinear(weight, shape[1], split, self._backend, communicator)
+
+    def _share(
+        self,
+        parts: Sequence[tuple[str, tuple[int, int], slice]],
+        has_bias: bool,
+        gated: bool = False,
+    ) -> PackedWeight | None:
+        """Stacks some rows of each of several layers, given as name, full shape and rows."""
+        read = self._source.read
+        matrices = [read(f"{name}.weight", shape)[rows] for name, shape, rows in parts]
+        bias = None
+        if has_bias:
+            bias = torch.cat([read(f"{name}.bias", shape[:1])[rows] for name, shape, rows in parts])
+        return self._pack(matrices, bias, gated) if len(matrices[0]) else None
+
+    def _pack(
+        self, matrices: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False
+    ) -> PackedWeight:
+        if len({matrix.dtype for matrix in matrices}) > 1:
+            matrices = [matrix.float() for matrix in matrices]
+        quantization = self._options.quantization
+        weight = self._backend.pack(matrices, bias=bias, gated=gated, quantization=quantization)
+        self.nbytes += weight.nbytes
+        self.dtype = matrices[0].dtype
+        return weight
+
+    def _norm(self, name: str, size: int) -> RmsNorm:
+        stored = self._source.read(f"{name}.weight", (size,))
+        weight = stored.to(self._backend.device, torch.float32, copy=True)
+        self.nbytes += weight.nbytes
+        return RmsNorm(weight, self._model.norm_eps)

@@ -1,0 +1,139 @@
+"""Builds an engine from a checkpoint."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from specstep.core.errors import ModelLoadError
+from specstep.models.architecture import Architecture, NotNativeError
+from specstep.models.checkpoint import Checkpoint
+from specstep.models.decoder import Decoder
+from specstep.models.decoder_weights import EMBEDDING, HEAD, WeightPacker
+from specstep.models.engine import ModelEngine
+from specstep.models.memory import allocate_pages, count_pages
+from specstep.models.native_engine import NativeEngine
+from specstep.models.options import EngineOptions
+from specstep.models.trimmed_head import TrimmedHead
+from specstep.models.weights import RandomWeights, SafetensorsWeights, WeightSource
+from specstep.ops.select import select_backend
+
+__all__ = ["EngineOptions", "load_engine", "random_engine"]
+
+_DEFAULT_OPTIONS = EngineOptions()
+
+
+def load_engine(checkpoint: Checkpoint, options: EngineOptions = _DEFAULT_OPTIONS) -> ModelEngine:
+    """Loads a model: on the native decoder where that covers it, else through transformers.
+
+    Raises:
+        ModelLoadError: The model cannot be read, or does not fit the options or the memory.
+    """
+    model = _native_architecture(checkpoint, options)
+    if model is None:
+        from specstep.models.transformers_engine import load_transformers_engine
+
+        return load_transformers_engine(checkpoint, options)
+    weights = checkpoint.weights
+    names = _vocabulary_names(weights, model.tied)
+    special_ids = checkpoint.special_token_ids if options.trim_head else ()
+    return _build(model, weights, options, checkpoint.vocab_size, names, special_ids)
+
+
+def random_engine(
+    config: Mapping[str, Any],
+    options: EngineOptions = _DEFAULT_OPTIONS,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    seed: int = 0,
+) -> NativeEngine:
+    """Builds a native model from the content of a `config.json`, with weights drawn on the device.
+
+    It runs at a real model's speed and needs no files.
+    """
+    try:
+        model = Architecture.from_config(config)
+    except NotNativeError as error:
+        raise ModelLoadError(f"the native decoder does not support {error}") from None
+    names = (EMBEDDING, EMBEDDING if model.tied else HEAD)
+    return _build(
+        model, RandomWeights(options.device, dtype, seed), options, model.vocab_rows, names
+    )
+
+
+def _native_architecture(checkpoint: Checkpoint, options: EngineOptions) -> Architecture | None:
+    """Reads the config, or returns `None` if the model is to run through transformers."""
+    if options.backend == "transformers":
+        return None
+    try:
+        if checkpoint.trust_remote_code and "auto_map" in checkpoint.config:
+            raise NotNativeError("a model that brings its own code")
+        return Architecture.from_config(checkpoint.config)
+    except NotNativeError as error:
+        if options.backend == "native":
+            raise checkpoint.files.error(f"the native decoder does not support {error}") from None
+        return None
+    except ValueError as error:
+        raise checkpoint.files.error(f"in config.json, {error}") from None
+
+
+def _vocabulary_names(weights: SafetensorsWeights, tied: bool) -> tuple[str, str]:
+    """Names the embedding and the output layer. A tied matrix is stored under either or both."""
+    stored = [name for name in (EMBEDDING, HEAD) if f"{name}.weight" in weights]
+    if tied and len({weights.digest(f"{name}.weight") for name in stored}) == 1:
+        return stored[0], stored[0]
+    return EMBEDDING, HEAD
+
+
+def _build(
+    model: Architecture,
+    source: WeightSource,
+    options: EngineOptions,
+    vocab_size: int,
+    vocabulary_names: tuple[str, str],
+    special_ids: Sequence[int] = (),
+) -> NativeEngine:
+    max_seq_len = options.max_seq_len or model.max_positions
+    if max_seq_len > model.max_positions:
+        raise ModelLoadError(
+            f"max_seq_len is {max_seq_len}, but the model's limit is {model.max_positions}"
+        )
+    backend = select_backend(options.device)
+    packer = WeightPacker(source, model, backend, options)
+    trimmed_head = None
+    with _memory_advice(options, 'the weights; use quantization="int8" or more ranks'):
+        weights = packer.decoder(vocab_size, *vocabulary_names)
+        dtype = _cache_dtype(packer.dtype, options)
+        if options.trim_head and options.trim_head < vocab_size:
+            first = options.trim_head
+            later = [token for token in special_ids if token >= first]
+            common = packer.token_rows(vocabulary_names[1], first, later)
+            trimmed_head = TrimmedHead(common, first, later, weights.head, weights.final_norm)
+
+    kv_width = weights.heads.kv_width
+    token_bytes = 2 * len(weights.layers) * kv_width * dtype.itemsize
+    num_pages = count_pages(token_bytes, max_seq_len, options)
+    max_seq_len = min(max_seq_len, num_pages * options.page_size)
+    with _memory_advice(options, "the KV cache; lower kv_cache_tokens or max_seq_len"):
+        caches = allocate_pages(model, kv_width, num_pages, dtype, options)
+        decoder = Decoder(model, weights, caches, backend, options.communicator, max_seq_len)
+    return NativeEngine(decoder, packer.nbytes, trimmed_head)
+
+
+def _cache_dtype(stored: torch.dtype, options: EngineOptions) -> torch.dtype:
+    if options.device.type != "cpu":
+        return stored
+    return torch.float16 if options.quantization else torch.float32
+
+
+@contextmanager
+def _memory_advice(options: EngineOptions, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # PyTorch's CPU allocator raises a plain RuntimeError.
+        is_full = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if is_full or "can't allocate memory" in str(error):
+            raise ModelLoadError(f"{options.device} has too little memory for {what}") from error
+        raise

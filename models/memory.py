@@ -1,0 +1,95 @@
+"""Sizes and allocates the KV cache."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from specstep.core.errors import ModelLoadError
+from specstep.models.architecture import Architecture
+from specstep.models.options import EngineOptions
+from specstep.ops.backend import KvPages
+
+# The rest is for activations and a second model. On a CPU the first model's untouched pages still
+# look free when the second is sized, so two shares together must leave room.
+_CPU_SHARE = 0.35
+_GPU_SHARE = 0.6
+
+# The folder, the limit, the usage, and the entry of memory.stat for what can be reclaimed.
+_CGROUP_LAYOUTS = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def cgroup_room(
+    mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int | None:
+    """Returns the bytes left under the tightest memory limit on this process, if it has any."""
+    try:
+        entries = [line.split(":", 2) for line in membership.read_text().splitlines()]
+    except OSError:
+        return None
+    rooms = []
+    for _, controllers, name in entries:
+        group = Path(name.lstrip("/"))
+        for folder, *files in _CGROUP_LAYOUTS:
+            if folder in controllers.split(","):
+                rooms += [_room_in(mount / folder / g, *files) for g in (group, *group.parents)]
+    return min((room for room in rooms if room is not None), default=None)
+
+
+def _room_in(group: Path, limit_file: str, usage_file: str, reclaimable: str) -> int | None:
+    try:
+        room = int((group / limit_file).read_text()) - int((group / usage_file).read_text())
+        stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        return max(room + int(stats.get(reclaimable, 0)), 0)
+    except (OSError, ValueError):  # No such group here, or its limit is "max".
+        return None
+
+
+def available_bytes(device: torch.device) -> int:
+    """Returns how much more memory this process can use on a device."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    available, room = psutil.virtual_memory().available, cgroup_room()
+    return available if room is None else min(available, room)
+
+
+def count_pages(token_bytes: int, max_seq_len: int, options: EngineOptions) -> int:
+    """Chooses the cache's size, the same on every rank, given what a token takes on this one."""
+    page_size, communicator = options.page_size, options.communicator
+    available = available_bytes(options.device)
+    page_bytes = max(token_bytes, 1) * page_size
+    if options.kv_cache_tokens is not None:
+        wanted = -(-options.kv_cache_tokens // page_size)
+        fit = min(communicator.all_gather(available // page_bytes))
+        if wanted > fit:
+            raise ModelLoadError(
+                f"the free memory of {options.device} holds a KV cache of {fit * page_size} tokens, "
+                f"not {options.kv_cache_tokens}; lower kv_cache_tokens"
+            )
+        return wanted
+
+    # Ranks on CPUs are taken to share one host's memory.
+    share = _GPU_SHARE if options.device.type == "cuda" else _CPU_SHARE / communicator.size
+    fit = min(communicator.all_gather(int(available * share) // page_bytes))
+    if not fit:
+        raise ModelLoadError(
+            f"the weights leave no memory on {options.device} for a KV cache; "
+            'use quantization="int8" or a smaller model'
+        )
+    return min(fit, options.max_batch_size * -(-max_seq_len // page_size))
+
+
+def allocate_pages(
+    model: Architecture, kv_width: int, num_pages: int, dtype: torch.dtype, options: EngineOptions
+) -> list[KvPages]:
+    """Allocates each layer's pages. They are not cleared, so a CPU pays only for those it uses."""
+    shape = (num_pages, kv_width // model.head_dim, options.page_size * model.head_dim)
+
+    def pages() -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=options.device)
+
+    return [KvPages(pages(), pages(), options.page_size) for _ in model.windows]

@@ -1,0 +1,152 @@
+"""The engine that runs the native decoder over a paged cache."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from specstep.core.errors import RequestError, SpecstepError
+from specstep.core.feed import Feed
+from specstep.models.batching import Span, flatten_spans, group_spans
+from specstep.models.decoder import Decoder
+from specstep.models.paged_cache import PagedCache
+from specstep.models.trimmed_head import TrimmedHead
+from specstep.ops.backend import RaggedBatch
+
+# Enough rows to keep the arithmetic busy; more would only add activations.
+_MAX_CPU_ROWS = 512
+_MAX_GPU_ROWS = 4096
+
+
+class NativeEngine:
+    """A `ModelEngine` and `BoundedCache` on specstep's own kernels. `load_engine` makes one.
+
+    On several ranks, every rank must make the same calls.
+
+    Attributes:
+        vocab_size: The width of the logits.
+        max_seq_len: The longest sequence.
+        device: Where the weights, the cache and the logits live.
+        kernels: The backend's name.
+        weight_bytes: The memory that this rank's weights hold.
+        cache_tokens: The cache's capacity.
+        max_rows: A pass with more rows than this runs in parts.
+        run_decoder: `decoder.forward`, or `decoder.hidden_states` under a trimmed head. It may be
+            replaced by an equivalent, such as a captured graph; its result must be a new tensor.
+    """
+
+    def __init__(
+        self, decoder: Decoder, weight_bytes: int, trimmed_head: TrimmedHead | None = None
+    ) -> None:
+        num_pages, page_size = len(decoder.caches[0].keys), decoder.caches[0].page_size
+        self.decoder = decoder
+        self.cache = PagedCache(num_pages, page_size)
+        self.vocab_size = sum(decoder.weights.head.split.widths)
+        self.max_seq_len = decoder.max_positions
+        self.device = decoder.backend.device
+        self.kernels = decoder.backend.name
+        self.weight_bytes = weight_bytes
+        self.cache_tokens = num_pages * page_size
+        self.max_rows = _MAX_CPU_ROWS if self.device.type == "cpu" else _MAX_GPU_ROWS
+        self.run_decoder: Callable[[Tensor, RaggedBatch, Tensor], Tensor] = (
+            decoder.hidden_states if trimmed_head else decoder.forward
+        )
+        self._trimmed_head = trimmed_head
+
+    @property
+    def cache_usage(self) -> float:
+        """See `BoundedCache.cache_usage`."""
+        return self.cache.pool.num_held / self.cache.pool.num_pages
+
+    @property
+    def cache_bytes_in_use(self) -> int:
+        """The memory of this rank's pages that requests hold."""
+        page_bytes = sum(2 * layer.keys[0].nbytes for layer in self.decoder.caches)
+        return self.cache.pool.num_held * page_bytes
+
+    def num_cached(self, request_id: int) -> int:
+        """See `ModelEngine.num_cached`."""
+        return self.cache.num_cached(request_id)
+
+    def reserve(self, feed: Feed, num_extra: int = 0) -> bool:
+        """See `BoundedCache.reserve`. No room is kept beyond `max_seq_len`."""
+        room = self.max_seq_len - feed.length
+        return room >= 0 and self.cache.reserve((feed,), min(num_extra, room))
+
+    def forward(self, feeds: Sequence[Feed]) -> Tensor:
+        """See `ModelEngine.forward`. Pages that were not reserved are taken here.
+
+        Raises:
+            RequestError: A sequence is too long or has an id out of range. Nothing has changed.
+            SpecstepError: The cache has no room. Nothing has changed.
+        """
+        if len({feed.request_id for feed in feeds}) < len(feeds):
+            raise ValueError("a pass cannot have two feeds with the same request_id")
+        for feed in feeds:
+            self._check(feed)
+        if not self.cache.reserve(feeds):
+            raise SpecstepError(
+                f"the KV cache of {self.cache_tokens} tokens has no room for this pass; "
+                "free some requests or raise kv_cache_tokens"
+            )
+        outputs = [
+            self.run_decoder(*flatten_spans(spans, self.vocab_size, self.device))
+            for spans in group_spans(map(self._missing, feeds), self.max_rows)
+        ]
+        for feed in feeds:
+            self.cache.commit(feed)
+
+        if not any(feed.num_logits for feed in feeds):
+            return torch.empty((0, self.vocab_size), dtype=torch.float32, device=self.device)
+        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return self._trimmed_head.logits(output, feeds) if self._trimmed_head else output
+
+    def truncate(self, request_id: int, num_tokens: int) -> None:
+        """See `ModelEngine.truncate`. It is exact, except within a page that others share."""
+        self.cache.truncate(request_id, num_tokens)
+        if self._trimmed_head:
+            self._trimmed_head.truncate(request_id, num_tokens)
+
+    def free(self, request_id: int) -> None:
+        """See `ModelEngine.free`."""
+        self.cache.free(request_id)
+        if self._trimmed_head:
+            self._trimmed_head.free(request_id)
+
+    def _check(self, feed: Feed) -> None:
+        """Refuses a feed that would take a kernel outside its tensors."""
+        length, cached = feed.length, self.cache.num_cached(feed.request_id)
+        if length > self.max_seq_len:
+            raise RequestError(
+                f"request {feed.request_id} has {length} tokens, "
+                f"more than the limit of {self.max_seq_len}"
+            )
+        if not 0 <= feed.num_tokens <= len(feed.tokens):
+            raise ValueError(f"num_tokens is {feed.num_tokens}, with {len(feed.tokens)} tokens")
+        if not 0 <= feed.num_logits <= length - cached:
+            raise ValueError(
+                f"request {feed.request_id} wants logits for {feed.num_logits} of {length} tokens, "
+                f"but {cached} are cached; truncate it first"
+            )
+        known = feed.tokens[cached : feed.num_tokens] if _on_device(feed) else feed.missing(cached)
+        if known and not 0 <= min(known) <= max(known) < self.vocab_size:
+            token = next(token for token in known if not 0 <= token < self.vocab_size)
+            raise RequestError(
+                f"request {feed.request_id} has the token id {token}, "
+                f"outside the vocabulary of {self.vocab_size}"
+            )
+
+    def _missing(self, feed: Feed) -> Span:
+        sequence = self.cache.sequences[feed.request_id]
+        cached = sequence.num_cached
+        if not _on_device(feed):
+            return Span(cached, feed.missing(cached), None, feed.num_logits, sequence.pages)
+        assert isinstance(feed.drafts, Tensor)
+        unseen = feed.drafts[max(cached - feed.num_tokens, 0) :]
+        known = feed.tokens[cached : feed.num_tokens]
+        return Span(cached, known, unseen, feed.num_logits, sequence.pages)
+
+
+def _on_device(feed: Feed) -> bool:
+    """Says whether reading the feed's drafts would mean waiting for a device."""
+    return isinstance(feed.drafts, Tensor) and not feed.drafts.is_cpu

@@ -1,0 +1,52 @@
+"""How a model is to be loaded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from specstep.core.communicator import Communicator, SingleRank
+from specstep.core.validation import check_choice, check_int
+from specstep.ops.backend import Quantization
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """The settings of one engine. A bad value raises `ValueError`.
+
+    Attributes:
+        device: Where the weights and the cache live.
+        quantization: `"int8"` rounds the weights; `None` keeps them as stored.
+        max_seq_len: Lowers the model's own limit.
+        kv_cache_tokens: The cache's capacity, rounded up to whole pages. By default it is what
+            `max_batch_size` full sequences need, or a share of the free memory if that is less.
+        max_batch_size: The most requests that will run at once.
+        page_size: Tokens in a page of the cache.
+        communicator: The ranks that the model is split over.
+        backend: `"auto"` is the native decoder where it covers the model, else transformers.
+        trim_head: For drafts only: score just the first so many ids, the special tokens and the
+            request's own tokens, and give the others a logit of minus infinity.
+        progress: Called with the steps done and their total while the weights load.
+    """
+
+    device: torch.device = field(default=torch.device("cpu"))
+    quantization: Quantization = None
+    max_seq_len: int | None = None
+    kv_cache_tokens: int | None = None
+    max_batch_size: int = 64
+    page_size: int = 16
+    communicator: Communicator = field(default_factory=SingleRank)
+    backend: Literal["auto", "native", "transformers"] = "auto"
+    trim_head: int | None = None
+    progress: Callable[[int, int], None] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "device", torch.device(self.device))
+        check_choice("quantization", self.quantization, (None, "int8"))
+        check_choice("backend", self.backend, ("auto", "native", "transformers"))
+        check_int("max_batch_size", self.max_batch_size, 1)
+        check_int("page_size", self.page_size, 1)
+        for name in ("max_seq_len", "kv_cache_tokens", "trim_head"):
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name), 1)
