@@ -1,5 +1,6 @@
 """A request's state, and the stop rules."""
 
+import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -192,7 +193,7 @@ class LlmRequest:
             cache_salt=self.cache_salt,
         )
 
-    def room_for_drafts(self, max_seq_len: int) -> int:
+    def room_for_drafts(self, max_seq_len: int = sys.maxsize) -> int:
         """Counts the drafts that fit this step, beside the token that the target adds."""
         params = self.sampling_params
         limits = [max_seq_len - len(self.tokens) - 1, params.draft_len, self.max_drafts]

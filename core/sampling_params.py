@@ -45,7 +45,9 @@ class GuidedDecodingParams:
         check_choice("json_object", self.json_object, (False, True))
         forms = (self.json, self.json_object or None, self.regex, self.choice)
         if sum(form is not None for form in forms) != 1:
-            raise ValueError("guided_decoding needs exactly one of json, json_object, regex, choice")
+            raise ValueError(
+                "guided_decoding needs exactly one of json, json_object, regex, choice"
+            )
         if not isinstance(self.json, Mapping | str | None):
             raise bad_value("json", self.json, "a JSON schema")
         if self.regex is not None:

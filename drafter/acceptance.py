@@ -1,0 +1,101 @@
+"""Learns the chance that a draft token is accepted."""
+
+from bisect import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_MAX_CHANCE = 0.98
+_CONFIDENCE_EDGES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)
+_CONFIDENCE_GUESSES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+_MATCH_EDGES = (2, 3, 4, 6, 10, 20)
+_HISTORY_GUESSES = (0.15, 0.35, 0.5, 0.6, 0.75, 0.85, 0.92)
+_PREDICTION_GUESSES = (0.5, 0.7, 0.85, 0.9, 0.92, 0.95, 0.95)
+
+
+class Kind(NamedTuple):
+    """A class of draft tokens that are accepted about equally often.
+
+    Attributes:
+        source: Where they come from.
+        level: How sure that source was.
+        guess: Their chance, until it has been measured.
+    """
+
+    source: str
+    level: int
+    guess: float
+
+
+UNDRAFTED = Kind("model", -1, 0.65)
+"""A token that the model is yet to draft."""
+
+
+def model_kind(confidence: float) -> Kind:
+    """Classes a model's draft by the top probability of its row."""
+    level = bisect(_CONFIDENCE_EDGES, confidence)
+    return Kind("model", level, _CONFIDENCE_GUESSES[level])
+
+
+def copy_kind(match_length: int, is_prediction: bool) -> Kind:
+    """Classes a copied token by the number of matching tokens before it."""
+    level = bisect(_MATCH_EDGES, match_length)
+    if is_prediction:
+        return Kind("prediction", level, _PREDICTION_GUESSES[level])
+    return Kind("history", level, _HISTORY_GUESSES[level])
+
+
+@dataclass(slots=True)
+class _Ratio:
+    """A ratio of two sums that fade, drawn towards a guess while they are small."""
+
+    guess: float
+    guess_weight: float
+    fade: float
+    above: float = 0.0
+    below: float = 0.0
+
+    @property
+    def value(self) -> float:
+        return (self.above + self.guess * self.guess_weight) / (self.below + self.guess_weight)
+
+    def add(self, above: float, below: float) -> None:
+        self.above = self.above * self.fade + above
+        self.below = self.below * self.fade + below
+
+
+class AcceptanceModel:
+    """Each kind's rate over all requests, times how a request has lately done against those."""
+
+    def __init__(self) -> None:
+        self._rates: dict[Kind, _Ratio] = {}
+        self._requests: dict[int, dict[Kind | str, _Ratio]] = {}
+
+    def chance(self, request_id: int, kind: Kind) -> float:
+        """Returns the chance that a token is accepted if those before it are."""
+        return min(self._rate(kind).value * self._form(request_id, kind).value, _MAX_CHANCE)
+
+    def record(self, request_id: int, kinds: Sequence[Kind], num_accepted: int) -> None:
+        """Takes in a draft's outcome. Tokens after the first refusal say nothing."""
+        for index, kind in enumerate(kinds[: num_accepted + 1]):
+            accepted = float(index < num_accepted)
+            self._form(request_id, kind).add(accepted, self._rate(kind).value)
+            self._rate(kind).add(accepted, 1)
+
+    def free(self, request_id: int) -> None:
+        """Forgets a request's own record."""
+        self._requests.pop(request_id, None)
+
+    def _rate(self, kind: Kind) -> _Ratio:
+        if kind not in self._rates:
+            self._rates[kind] = _Ratio(kind.guess, guess_weight=2, fade=0.99)
+        return self._rates[kind]
+
+    def _form(self, request_id: int, kind: Kind) -> _Ratio:
+        forms = self._requests.setdefault(request_id, {})
+        key = kind if kind is UNDRAFTED else kind.source
+        if key not in forms:
+            # The guess weighs less for a kind that rarely passes, so a request can stand out.
+            weight = 6 * max(self._rate(kind).value, 0.05) if kind is UNDRAFTED else 6
+            forms[key] = _Ratio(1, guess_weight=weight, fade=0.93)
+        return forms[key]

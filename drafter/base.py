@@ -1,0 +1,27 @@
+"""The interface of a drafter."""
+
+from abc import ABC, abstractmethod
+
+from specstep.core.request import ScheduledRequests
+
+
+class Drafter(ABC):
+    """Guesses the next tokens of each request. No guess can change what the target outputs.
+
+    Attributes:
+        max_draft_len: The most drafts that it gives a request in one step.
+    """
+
+    max_draft_len: int = 16
+
+    @abstractmethod
+    def prepare_draft_tokens(self, scheduled: ScheduledRequests) -> None:
+        """Sets `py_draft_tokens` on each of `scheduled.generation_requests`.
+
+        Any number will do, none included; an executor cuts them to `request.max_drafts`. Leave
+        `py_draft_logits` as `None` unless the drafts came from `TorchSampler.sample_drafts`, or
+        were otherwise drawn from exactly those logits after the request's options.
+        """
+
+    def free(self, request_id: int) -> None:  # noqa: B027  Most drafters keep nothing.
+        """Drops what is kept for a request that has ended or been preempted."""
