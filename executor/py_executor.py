@@ -1,0 +1,174 @@
+"""The step loop."""
+
+from itertools import takewhile
+from numbers import Integral
+
+from torch import Tensor
+
+from specstep.core.errors import RequestError
+from specstep.core.request import LlmRequest, ScheduledRequests
+from specstep.core.results import FinishReason
+from specstep.core.validation import check_int
+from specstep.drafter.auto_drafter import AutoDrafter
+from specstep.drafter.base import Drafter
+from specstep.executor.scheduler import Scheduler, SchedulerLimits
+from specstep.executor.stats import ExecutorStats
+from specstep.models.engine import ModelEngine
+from specstep.sampler import TorchSampler
+
+
+class PyExecutor:
+    """Runs requests with continuous batching. It is for one thread at a time.
+
+    Args:
+        engine: The target model.
+        sampler: Verifies the drafts and draws the tokens.
+        drafter: Without one, decoding is plain.
+        draft_len: The most drafts for a request that does not set its own number; by default as
+            many as the drafter and the sampler allow.
+        max_num_tokens: The most prompt tokens in a step. Longer prompts are fed in chunks.
+
+    Attributes:
+        max_seq_len: The context limit: the lower of the engine's and the sampler's.
+        stats: Running totals.
+    """
+
+    def __init__(
+        self,
+        engine: ModelEngine,
+        sampler: TorchSampler,
+        drafter: Drafter | None = None,
+        *,
+        draft_len: int | None = None,
+        max_num_tokens: int = 512,
+    ) -> None:
+        self.engine, self.sampler, self.drafter = engine, sampler, drafter
+        self.max_seq_len = min(engine.max_seq_len, sampler.max_seq_len)
+        self.stats = ExecutorStats()
+        max_draft_len = sampler.args.max_draft_len if drafter else 0
+        if draft_len is None:
+            draft_len = drafter.max_draft_len if drafter else 0
+        limits = SchedulerLimits(
+            max_seq_len=self.max_seq_len,
+            max_batch_size=sampler.args.max_num_sequences,
+            max_num_tokens=check_int("max_num_tokens", max_num_tokens, 1),
+            draft_len=min(check_int("draft_len", draft_len), max_draft_len),
+            max_draft_len=max_draft_len,
+        )
+        self.scheduler = Scheduler(engine, limits, self._release)
+
+    @property
+    def has_requests(self) -> bool:
+        """Whether any request is waiting or running."""
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def check_request(self, request: LlmRequest) -> None:
+        """Raises `RequestError` if a request does not suit the model."""
+        if len(request.tokens) >= self.max_seq_len:
+            raise RequestError(
+                f"the prompt has {len(request.tokens)} tokens, but the context limit of "
+                f"{self.max_seq_len} leaves room to generate after at most {self.max_seq_len - 1}"
+            )
+        params, vocab_size = request.sampling_params, self.engine.vocab_size
+        for name, token_ids in (
+            ("the prompt", request.tokens),
+            ("stop_token_ids", params.stop_token_ids),
+            ("allowed_token_ids", params.allowed_token_ids),
+            ("logit_bias", params.logit_bias),
+            ("prediction", request.prediction_ids),
+        ):
+            if token_ids and max(token_ids) >= vocab_size:
+                raise RequestError(
+                    f"token id {max(token_ids)} in {name} is out of range: "
+                    f"the vocabulary has ids 0 to {vocab_size - 1}"
+                )
+
+    def add_request(self, request: LlmRequest) -> None:
+        """Queues a request, or raises `RequestError` and changes nothing."""
+        self.check_request(request)
+        if self.scheduler.find(request.request_id):
+            raise RequestError(f"request id {request.request_id} is already in use")
+        self.scheduler.waiting[request.request_id] = request
+
+    def abort(self, request_id: int) -> None:
+        """Ends a request and frees its caches, unless it has ended already."""
+        if request := self.scheduler.find(request_id):
+            self._end(request, "abort")
+
+    def step(self) -> list[LlmRequest]:
+        """Runs one pass of the target, and returns the requests that were in it.
+
+        If it raises, the requests that were running have ended with `"error"`, and the executor
+        can go on with those that were waiting.
+        """
+        try:
+            scheduled = self.scheduler.schedule()
+            requests = scheduled.all_requests()
+            if not requests:
+                return self._refuse_unschedulable()
+            self._draft(scheduled)
+            logits = self.engine.forward([request.feed() for request in requests])
+            state = self.sampler.sample_async(scheduled, {"logits": logits})
+            self.sampler.update_requests(state)
+            self._record(scheduled)
+            self._forget_refused(requests)
+        except BaseException as error:
+            for request in list(self.scheduler.running.values()):
+                self._end(request, "error", f"the step failed: {error!r}")
+            raise
+        return requests
+
+    def _draft(self, scheduled: ScheduledRequests) -> None:
+        if self.drafter and scheduled.generation_requests:
+            self.drafter.prepare_draft_tokens(scheduled)
+            for request in scheduled.context_requests:
+                request.clear_drafts()
+            for request in scheduled.generation_requests:
+                self._fit_drafts(request)
+
+    def _fit_drafts(self, request: LlmRequest) -> None:
+        """Cuts drafts that have no room, and those from the first that is no token."""
+        drafts, vocab_size = request.draft_tokens, self.engine.vocab_size
+        fitting = drafts[: request.max_drafts]
+        if not isinstance(fitting, Tensor):
+            fitting = list(
+                takewhile(lambda t: isinstance(t, Integral) and 0 <= int(t) < vocab_size, fitting)
+            )
+        if len(fitting) < len(drafts):
+            logits = request.py_draft_logits
+            request.draft_tokens = fitting
+            request.py_draft_logits = None if logits is None else logits[: len(fitting)]
+
+    def _record(self, scheduled: ScheduledRequests) -> None:
+        if isinstance(self.drafter, AutoDrafter) and scheduled.generation_requests:
+            self.drafter.learn(scheduled)
+        self.stats.record(scheduled.generation_requests)
+
+    def _forget_refused(self, requests: list[LlmRequest]) -> None:
+        """Rolls the target back. A drafter does the same for itself when it next drafts."""
+        for request in requests:
+            if not request.is_mid_prompt:
+                self.engine.truncate(request.request_id, len(request.tokens) - 1)
+            if request.is_finished:
+                self._retire(request)
+
+    def _refuse_unschedulable(self) -> list[LlmRequest]:
+        """Ends the next request if it finds no room with nothing running, since it never will."""
+        request = next(iter(self.scheduler.waiting.values()), None)
+        if request is None:
+            return []
+        self._end(request, "error", f"the KV cache has no room for {len(request.tokens)} tokens")
+        return [request]
+
+    def _end(self, request: LlmRequest, reason: FinishReason, error: str | None = None) -> None:
+        request.finish(reason, error)
+        self._retire(request)
+
+    def _retire(self, request: LlmRequest) -> None:
+        self.scheduler.remove(request.request_id)
+        self._release(request.request_id)
+
+    def _release(self, request_id: int) -> None:
+        self.engine.free(request_id)
+        if self.drafter:
+            self.drafter.free(request_id)

@@ -1,0 +1,32 @@
+"""An executor's running totals."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from specstep.core.request import LlmRequest
+
+
+@dataclass
+class ExecutorStats:
+    """Counts since the executor was made.
+
+    Attributes:
+        steps: Passes of the target.
+        drafts: Times that a request had drafts checked.
+        drafted: Draft tokens checked, by their position in the draft.
+        accepted: Draft tokens kept, by their position in the draft.
+    """
+
+    steps: int = 0
+    drafts: int = 0
+    drafted: Counter[int] = field(default_factory=Counter)
+    accepted: Counter[int] = field(default_factory=Counter)
+
+    def record(self, requests: list[LlmRequest]) -> None:
+        """Counts one step."""
+        self.steps += 1
+        for request in requests:
+            if num_drafts := len(request.draft_tokens):
+                self.drafts += 1
+                self.drafted.update(range(num_drafts))
+                self.accepted.update(range(request.py_num_accepted_draft_tokens))
