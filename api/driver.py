@@ -1,0 +1,125 @@
+"""Shares one executor between callers on any threads."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable
+
+from specstep.core.errors import SpecstepError
+from specstep.executor import PyExecutor
+from specstep.job import Job
+
+logger = logging.getLogger("specstep")
+
+
+class Driver:
+    """Whoever waits for a result runs the steps, one caller at a time, for everyone.
+
+    There is no engine thread unless a caller cannot block: a second thread that runs kernels has
+    a second OpenMP pool, and the two slow each other down. Arrivals and aborts wait in an inbox
+    and take effect between steps.
+    """
+
+    def __init__(self, executor: PyExecutor) -> None:
+        self.executor = executor
+        self._changed = threading.Condition()
+        self._arrivals: list[Job] = []
+        self._aborts: list[Job] = []
+        self._jobs: dict[int, Job] = {}  # By request id; used by the stepping thread alone.
+        self._is_stepping = False
+        self._is_closed = False
+        self._background: threading.Thread | None = None
+        self._background_jobs: set[Job] = set()
+
+    def submit(self, jobs: Iterable[Job]) -> None:
+        """Queues jobs, which all join the same step."""
+        with self._changed:
+            if self._is_closed:
+                raise SpecstepError("this LLM has been shut down")
+            self._arrivals.extend(jobs)
+            self._changed.notify_all()
+
+    def submit_in_background(self, job: Job) -> None:
+        """Queues a job for a caller that cannot block, and has a thread run steps for it."""
+        with self._changed:
+            self.submit([job])
+            self._background_jobs.add(job)
+            if self._background is None:
+                self._background = threading.Thread(target=self._work, name="specstep-engine")
+                self._background.start()
+
+    def abort(self, jobs: Iterable[Job]) -> None:
+        """Ends jobs. Their caches are freed at once, or after the step that is running."""
+        with self._changed:
+            self._aborts.extend(job for job in jobs if not job.is_finished)
+            if self._aborts and not self._is_stepping:
+                self._read_inbox()
+                self._changed.notify_all()
+
+    def run_until(self, is_done: Callable[[], bool]) -> None:
+        """Runs steps, or waits while another thread does, until `is_done()`."""
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: is_done() or self._can_step())
+                if is_done():
+                    return
+                self._read_inbox()
+                self._is_stepping = True
+            try:
+                self._step()
+            finally:
+                with self._changed:
+                    self._is_stepping = False
+                    self._read_inbox()
+                    self._changed.notify_all()
+
+    def close(self) -> None:
+        """Aborts every job and refuses new ones."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.wait_for(lambda: not self._is_stepping)
+            self.abort([*self._arrivals, *self._jobs.values()])
+
+    def _can_step(self) -> bool:
+        return not (self._is_stepping or self._is_closed) and bool(self._arrivals or self._jobs)
+
+    def _read_inbox(self) -> None:
+        arrivals, aborts = self._arrivals, self._aborts
+        self._arrivals, self._aborts = [], []
+        for job in arrivals:
+            for request in job.requests:
+                self.executor.add_request(request)
+                self._jobs[request.request_id] = job
+        for job in aborts:
+            for request in job.requests:
+                self.executor.abort(request.request_id)
+        self._publish(aborts)
+
+    def _step(self) -> None:
+        try:
+            requests = self.executor.step()
+        except BaseException:
+            self._publish(self._jobs.values())
+            raise
+        self._publish(self._jobs[request.request_id] for request in requests)
+
+    def _publish(self, jobs: Iterable[Job]) -> None:
+        for job in dict.fromkeys(jobs):
+            job.publish()
+            if job.is_finished:
+                self._background_jobs.discard(job)
+                for request in job.requests:
+                    self._jobs.pop(request.request_id, None)
+
+    def _work(self) -> None:
+        def is_done() -> bool:
+            return not (self._background_jobs and threading.main_thread().is_alive())
+
+        while True:
+            try:
+                self.run_until(is_done)
+            except Exception:  # The requests of that step have ended with the error.
+                logger.exception("a step failed")
+            with self._changed:
+                if is_done():
+                    self._background = None
+                    return

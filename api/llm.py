@@ -1,0 +1,284 @@
+"""The main way in: a model, perhaps a draft, and calls that generate."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, Literal, Self, TypeAlias
+
+import torch
+
+from specstep.assembly import assemble
+from specstep.core.communicator import SingleRank
+from specstep.core.errors import RequestError, SpecstepError
+from specstep.core.sampling_params import SamplingParams
+from specstep.core.validation import bad_value
+from specstep.drafter import Drafter
+from specstep.driver import Driver
+from specstep.job import Job
+from specstep.outputs import RequestOutput
+from specstep.prompts import Conversation, JobBuilder, Prompt
+from specstep.settings import Settings
+
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A target model and an optional draft. Calls from any threads share its batches.
+
+    Args:
+        model: A hub name or a folder.
+        draft: A smaller model, `"ngram"`, or a `Drafter`.
+        draft_len: A number fixes the drafts a step. `"auto"` chooses them for speed, and also
+            copies from the prompt and the output where they repeat.
+        verification: `"auto"` is `"coupled"` for seeded requests and `"block"` for the rest.
+        enable_mixed_sampler: Off, drafts are the draft's likeliest tokens and no logits are kept.
+        quantization: `"int8"` quantises the target. Otherwise its weights stay as stored.
+        draft_quantization: `"auto"` makes the draft as cheap as pays on the device; `None` leaves
+            it as stored.
+        tensor_parallel_size: The number of ranks.
+        random_seed: Seeds the requests that have no seed. With one, a script repeats exactly.
+        device: `"auto"` is a GPU if there is one.
+        max_seq_len: The context limit; by default the model's, or what the cache can hold.
+        max_batch_size: The most requests that run at once.
+        max_num_tokens: The most prompt tokens in a step.
+        kv_cache_tokens: The size of the KV cache; by default it follows the free memory.
+        enable_prefix_caching: Lets prompts reuse the cached start of earlier ones.
+        backend: `"auto"` runs the target natively where it can, and else through transformers.
+        revision: The target's branch, tag or commit on the hub.
+        draft_revision: The draft's.
+        trust_remote_code: Allows code from a model's repository to run.
+        progress: Called while loading with `"target"` or `"draft"`, the work done and the total.
+
+    Raises:
+        ValueError: An argument is bad.
+        ModelLoadError: A model cannot be loaded, or the two cannot be paired.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        draft: str | os.PathLike[str] | Drafter | None = None,
+        draft_len: int | Literal["auto"] = "auto",
+        verification: Literal["auto", "rejection", "block", "coupled"] = "auto",
+        enable_mixed_sampler: bool = True,
+        quantization: Literal["int8"] | None = None,
+        draft_quantization: Literal["auto", "int8"] | None = "auto",
+        tensor_parallel_size: int | None = None,
+        random_seed: int | None = None,
+        device: str | torch.device = "auto",
+        max_seq_len: int | None = None,
+        max_batch_size: int = 64,
+        max_num_tokens: int = 512,
+        kv_cache_tokens: int | None = None,
+        enable_prefix_caching: bool = True,
+        backend: Literal["auto", "native", "transformers"] = "auto",
+        revision: str | None = None,
+        draft_revision: str | None = None,
+        trust_remote_code: bool = False,
+        progress: Callable[[str, int, int], None] | None = None,
+    ) -> None:
+        settings = Settings(
+            model=model,
+            draft=draft,
+            draft_len=draft_len,
+            verification=verification,
+            enable_mixed_sampler=enable_mixed_sampler,
+            quantization=quantization,
+            draft_quantization=draft_quantization,
+            tensor_parallel_size=tensor_parallel_size,
+            random_seed=random_seed,
+            device=device,
+            max_seq_len=max_seq_len,
+            max_batch_size=max_batch_size,
+            max_num_tokens=max_num_tokens,
+            kv_cache_tokens=kv_cache_tokens,
+            enable_prefix_caching=enable_prefix_caching,
+            backend=backend,
+            revision=revision,
+            draft_revision=draft_revision,
+            trust_remote_code=trust_remote_code,
+            progress=progress,
+        )
+        self._checkpoint, executor = assemble(settings, SingleRank())
+        self._max_seq_len = executor.max_seq_len
+        builder = JobBuilder(self._checkpoint, executor, enable_prefix_caching)
+        self._parts: tuple[JobBuilder, Driver] | None = (builder, Driver(executor))
+
+    @property
+    def tokenizer(self) -> Any:
+        """The target's transformers tokenizer, or `None` if it has none."""
+        return self._checkpoint.tokenizer
+
+    @property
+    def max_seq_len(self) -> int:
+        """The most tokens that a prompt and its output may have together."""
+        return self._max_seq_len
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        cache_salt: str | None = None,
+    ) -> list[RequestOutput]:
+        """Completes prompts.
+
+        Args:
+            prompts: Strings or lists of token ids, or one of either.
+            sampling_params: One for all prompts, or one for each. Greedy by default.
+            cache_salt: Only prompts with the same salt share cached prefixes.
+
+        Returns:
+            One result for each prompt, in order. A request that fails while it runs ends with
+            `finish_reason="error"`, and the others go on.
+
+        Raises:
+            ValueError: A prompt or its options do not suit the model. Nothing has run.
+        """
+        jobs = self._create_jobs(_as_prompts(prompts), sampling_params, cache_salt)
+        driver = self._driver
+        try:
+            driver.submit(jobs)
+            for job in jobs:
+                driver.run_until(job.has_parts)
+        finally:
+            driver.abort(jobs)
+        return [result for job in jobs for result in job.take_parts()]
+
+    def chat(
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        cache_salt: str | None = None,
+    ) -> list[RequestOutput]:
+        """Answers conversations, or one. Otherwise like `generate`.
+
+        A conversation is a list of messages such as `{"role": "user", "content": "Hello"}`.
+        """
+        if not isinstance(conversations, list | tuple):
+            raise bad_value("conversations", conversations, "a list")
+        is_single = bool(conversations) and isinstance(conversations[0], Mapping)
+        batch: Sequence[Any] = [conversations] if is_single else conversations
+        prompts = [self.encode_chat(conversation) for conversation in batch]
+        return self.generate(prompts, sampling_params, cache_salt=cache_salt)
+
+    def encode_chat(self, conversation: Conversation) -> list[int]:
+        """Applies the chat template, and returns a prompt for any of the other calls."""
+        return self._builder.encode_chat(conversation)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        cache_salt: str | None = None,
+    ) -> Generator[RequestOutput, None, None]:
+        """Completes one prompt, and yields what each step adds. Closing the stream aborts it."""
+        job = self._builder.create(prompt, sampling_params, streams=True, cache_salt=cache_salt)
+        return self._read(job)
+
+    async def generate_async(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        cache_salt: str | None = None,
+    ) -> RequestOutput:
+        """Completes one prompt without blocking the event loop. Cancelling it aborts it."""
+        job = self._builder.create(prompt, sampling_params, streams=False, cache_salt=cache_salt)
+        [result] = [part async for part in self._read_async(job)]
+        return result
+
+    def stream_async(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        cache_salt: str | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """The form of `stream` for `async for`."""
+        job = self._builder.create(prompt, sampling_params, streams=True, cache_salt=cache_salt)
+        return self._read_async(job)
+
+    def shutdown(self) -> None:
+        """Aborts what is running and frees the models. Leaving a `with` block calls it."""
+        if self._parts:
+            self._driver.close()
+            self._parts = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    @property
+    def _builder(self) -> JobBuilder:
+        return self._running()[0]
+
+    @property
+    def _driver(self) -> Driver:
+        return self._running()[1]
+
+    def _running(self) -> tuple[JobBuilder, Driver]:
+        if self._parts is None:
+            raise SpecstepError("this LLM has been shut down")
+        return self._parts
+
+    def _create_jobs(self, prompts: list[Any], params: Params, cache_salt: str | None) -> list[Job]:
+        each: list[Any] = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise ValueError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
+        jobs: list[Job] = []
+        try:
+            for prompt, own in zip(prompts, each, strict=True):
+                jobs.append(self._builder.create(prompt, own, streams=False, cache_salt=cache_salt))
+        except ValueError as error:
+            if len(prompts) == 1:
+                raise
+            raise RequestError(f"prompts[{len(jobs)}]: {error}") from None
+        return jobs
+
+    def _read(self, job: Job) -> Generator[RequestOutput, None, None]:
+        driver = self._driver
+        try:
+            driver.submit([job])
+            while not job.is_finished or job.has_parts():
+                driver.run_until(lambda: job.is_finished or job.has_parts())
+                yield from job.take_parts()
+        finally:
+            driver.abort([job])
+
+    async def _read_async(self, job: Job) -> AsyncGenerator[RequestOutput, None]:
+        driver, loop, has_parts = self._driver, asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody listens.
+                loop.call_soon_threadsafe(has_parts.set)
+
+        job.on_part = wake
+        try:
+            driver.submit_in_background(job)
+            while True:
+                await has_parts.wait()
+                has_parts.clear()
+                for part in job.take_parts():
+                    yield part
+                    if part.finished:
+                        return
+        finally:
+            driver.abort([job])
+
+
+def _as_prompts(prompts: Any) -> list[Any]:
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    if isinstance(prompts, str):
+        return [prompts]
+    if not isinstance(prompts, list | tuple):
+        raise bad_value("prompts", prompts, "a list of strings or of lists of token ids")
+    return [prompts] if prompts and isinstance(prompts[0], Integral) else list(prompts)

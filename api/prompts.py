@@ -1,0 +1,124 @@
+"""Turns prompts and conversations into checked requests."""
+
+import dataclasses
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from specstep.core.errors import RequestError
+from specstep.core.request import LlmRequest
+from specstep.core.sampling_params import SamplingParams
+from specstep.core.validation import bad_value, check_text, check_token_ids
+from specstep.executor import PyExecutor
+from specstep.job import Job, Submission
+from specstep.models.checkpoint import Checkpoint
+
+Prompt: TypeAlias = str | Sequence[int]
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
+
+# No text comes near this average, so a longer prompt is refused without being tokenised.
+_MAX_CHARACTERS_PER_TOKEN = 128
+
+
+class JobBuilder:
+    """Makes jobs for one model. It is safe to call from any thread.
+
+    Args:
+        checkpoint: The target, for its tokenizer and end tokens.
+        executor: Checks that requests suit the model.
+        shares_prefixes: Whether different prompts may share cached prefixes.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, executor: PyExecutor, shares_prefixes: bool) -> None:
+        self._checkpoint = checkpoint
+        self._executor = executor
+        self._shares_prefixes = shares_prefixes
+        self._next_id = 0
+        self._id_lock = threading.Lock()
+
+    def create(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        *,
+        streams: bool,
+        cache_salt: str | None = None,
+    ) -> Job:
+        """Makes a job, or raises a `ValueError` that says what is wrong with the prompt."""
+        params = SamplingParams() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise bad_value("params", params, "a SamplingParams")
+        text = prompt if isinstance(prompt, str) else None
+        if text is None:
+            token_ids = list(check_token_ids("the prompt", prompt))
+        else:
+            token_ids = self._encode(text, add_special_tokens=True)
+        with self._id_lock:
+            request_id, self._next_id = self._next_id, self._next_id + params.n
+
+        salt: str | None = f"shared:{cache_salt or ''}"
+        if not self._shares_prefixes:
+            salt = f"samples:{request_id}" if params.n > 1 else None
+        return self.build(Submission(request_id, text, token_ids, params, salt), streams=streams)
+
+    def build(self, submission: Submission, *, streams: bool) -> Job:
+        """Makes the requests of a submission."""
+        first = self._request(submission, 0)
+        self._executor.check_request(first)
+        others = [self._request(submission, index) for index in range(1, submission.params.n)]
+        return Job(submission, [first, *others], streams)
+
+    def encode_chat(self, conversation: Conversation) -> list[int]:
+        """Applies the chat template, ending where the assistant is to speak."""
+        is_list = isinstance(conversation, list | tuple)
+        if not (is_list and conversation and all(map(_is_message, conversation))):
+            wanted = 'a list of messages, each with a "role" and a "content" string'
+            raise bad_value("a conversation", conversation, wanted)
+        tokenizer = self._tokenizer()
+        if not tokenizer.chat_template:
+            raise RequestError(f"{self._checkpoint.name} has no chat template; send plain prompts")
+        try:
+            text = tokenizer.apply_chat_template(
+                list(conversation), add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # A template is a program, and raises what it likes.
+            raise RequestError(f"the chat template refused the conversation: {error}") from error
+        return self._encode(text, add_special_tokens=False)
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        limit = self._executor.max_seq_len
+        if not text:
+            raise RequestError("the prompt is empty")
+        if len(text) > limit * _MAX_CHARACTERS_PER_TOKEN:
+            raise RequestError(
+                f"the prompt has {len(text)} characters, too many for the context limit of "
+                f"{limit} tokens"
+            )
+        return self._tokenizer().encode(
+            check_text("the prompt", text), add_special_tokens=add_special_tokens, verbose=False
+        )
+
+    def _tokenizer(self) -> Any:
+        if self._checkpoint.tokenizer is None:
+            raise RequestError(f"{self._checkpoint.name} has no tokenizer; send token ids")
+        return self._checkpoint.tokenizer
+
+    def _request(self, submission: Submission, index: int) -> LlmRequest:
+        params = submission.params
+        if index and params.prompt_logprobs is not None:
+            params = dataclasses.replace(params, prompt_logprobs=None)
+        return LlmRequest(
+            submission.request_id + index,
+            submission.token_ids,
+            params,
+            eos_token_ids=self._checkpoint.eos_token_ids,
+            tokenizer=self._checkpoint.tokenizer,
+            sample_index=index,
+            cache_salt=submission.cache_salt,
+        )
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, Mapping) and all(
+        isinstance(message.get(key), str) for key in ("role", "content")
+    )

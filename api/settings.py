@@ -1,0 +1,75 @@
+"""`LLM`'s arguments, checked."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from specstep.core.sampling_params import MAX_DRAFT_LEN
+from specstep.core.validation import bad_value, check_choice, check_int
+from specstep.drafter import Drafter
+
+_COUNTS = ("max_seq_len", "kv_cache_tokens", "tensor_parallel_size")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """See `LLM` for the meaning of each field. A bad value raises `ValueError`."""
+
+    model: Any
+    draft: Any
+    draft_len: int | Literal["auto"]
+    verification: Literal["auto", "rejection", "block", "coupled"]
+    enable_mixed_sampler: bool
+    quantization: Literal["int8"] | None
+    draft_quantization: Literal["auto", "int8"] | None
+    tensor_parallel_size: int | None
+    random_seed: int | None
+    device: str | torch.device
+    max_seq_len: int | None
+    max_batch_size: int
+    max_num_tokens: int
+    kv_cache_tokens: int | None
+    enable_prefix_caching: bool
+    backend: Literal["auto", "native", "transformers"]
+    revision: str | None
+    draft_revision: str | None
+    trust_remote_code: bool
+    progress: Callable[[str, int, int], None] | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str | os.PathLike):
+            raise bad_value("model", self.model, "a hub name or a folder")
+        if not isinstance(self.draft, str | os.PathLike | Drafter | None):
+            raise bad_value("draft", self.draft, 'a model, "ngram" or a Drafter')
+        if self.draft_len != "auto":
+            check_int('draft_len, if not "auto",', self.draft_len, 0, MAX_DRAFT_LEN)
+        check_choice("verification", self.verification, ("auto", "rejection", "block", "coupled"))
+        check_choice("quantization", self.quantization, (None, "int8"))
+        check_choice("draft_quantization", self.draft_quantization, ("auto", None, "int8"))
+        check_choice("backend", self.backend, ("auto", "native", "transformers"))
+        for name in ("enable_mixed_sampler", "enable_prefix_caching", "trust_remote_code"):
+            check_choice(name, getattr(self, name), (False, True))
+        for name in _COUNTS:
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name), 1)
+        check_int("max_batch_size", self.max_batch_size, 1)
+        check_int("max_num_tokens", self.max_num_tokens, 1)
+        if self.random_seed is not None:
+            check_int("random_seed", self.random_seed, -(2**63), 2**64 - 1)
+
+    def resolve_device(self) -> torch.device:
+        """Returns the device to run on, which must exist."""
+        if self.device == "auto":
+            return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        try:
+            device = torch.device(self.device)
+        except (RuntimeError, TypeError):
+            device = None
+        if device is None or device.type not in ("cpu", "cuda"):
+            raise bad_value("device", self.device, '"auto", "cpu", "cuda" or "cuda:N"')
+        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"device is {device}, but torch sees {torch.cuda.device_count()} GPUs")
+        return device
