@@ -1,0 +1,154 @@
+"""Lays out one step's requests, drafts and rows for the verifying kernel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specstep.core.request import LlmRequest
+from specstep.ops.sampling.interface import Drafts, Rule, Table, to_device
+from specstep.sampler.checks import check_rows, check_tensor, check_tokens
+from specstep.sampler.plan import RequestPlan
+
+
+@dataclass(slots=True)
+class Slot:
+    """A request that gets tokens in this step.
+
+    Attributes:
+        request: The request.
+        plan: Its options.
+        first_row: The first of its `num_drafts + 1` rows of target logits.
+        first_draft: Where its drafts start among the batch's.
+        num_drafts: How many it has.
+        failures: By row, why its own code left the row without a token.
+    """
+
+    request: LlmRequest
+    plan: RequestPlan
+    first_row: int
+    first_draft: int
+    num_drafts: int
+    failures: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> slice:
+        """Its rows of the logits."""
+        return slice(self.first_row, self.first_row + self.num_drafts + 1)
+
+    @property
+    def drafts(self) -> slice:
+        """Its share of the batch's drafts."""
+        return slice(self.first_draft, self.first_draft + self.num_drafts)
+
+
+class Batch:
+    """One step's checked inputs. Building it changes nothing.
+
+    Attributes:
+        raw_logits: The caller's logits, without surplus rows.
+        slots: The requests that get tokens.
+        prompts: The requests that want their prompt scored, each with its first row.
+    """
+
+    def __init__(
+        self,
+        requests: Sequence[LlmRequest],
+        logits: Any,
+        plan_of: Callable[[LlmRequest], RequestPlan],
+    ) -> None:
+        self.slots: list[Slot] = []
+        self.prompts: list[tuple[LlmRequest, int]] = []
+        end = first_draft = 0
+        for request in requests:
+            start, end = end, end + request.num_logits
+            if request.is_finished:
+                continue
+            if request.wants_prompt_logits:
+                self.prompts.append((request, start))
+            if not request.is_mid_prompt:
+                k = len(request.draft_tokens)
+                self.slots.append(Slot(request, plan_of(request), end - k - 1, first_draft, k))
+                first_draft += k
+
+        logits = check_rows('model_outputs["logits"]', logits)
+        if len(logits) < end:
+            raise ValueError(f'model_outputs["logits"] must have {end} rows, not {len(logits)}')
+        self.raw_logits = logits if len(logits) == end else logits[:end]
+        self._draft_tokens = self._gather_draft_tokens()
+        self._draft_logits = [self._checked_draft_logits(slot) for slot in self.slots]
+
+    def edited_logits(self) -> Tensor:
+        """Applies each request's options to a copy of the target's rows, if any has such options."""
+        editing = [slot for slot in self.slots if slot.plan.edits(slot.request)]
+        if not editing:
+            return self.raw_logits
+        logits = _float_copy(self.raw_logits)
+        for slot in editing:
+            drafts = self._draft_tokens[slot.drafts]
+            slot.failures = slot.plan.edit(slot.request, logits[slot.rows], drafts, 0)
+        return logits
+
+    def pack(self, streams: Sequence[int]) -> tuple[Table, Drafts]:
+        """Builds the kernel's inputs, with each slot's stream for the call's key."""
+        draft_logits = list(map(self._edited_draft_logits, self.slots, self._draft_logits))
+        dtypes = {rows.dtype for rows in draft_logits if rows is not None}
+        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        if dtypes:
+            draft_logits = [rows if rows is None else rows.to(dtype) for rows in draft_logits]
+
+        entries = []
+        for slot, stream, rows in zip(self.slots, streams, draft_logits, strict=True):
+            place = () if rows is None else (rows.stride(0), rows.data_ptr())
+            drafts = (slot.num_drafts, slot.first_draft, *place)
+            position = len(slot.request.tokens)
+            entries.append(slot.plan.entry(slot.first_row, stream, position, *drafts))
+        max_len = max(slot.num_drafts for slot in self.slots)
+        table = Table.pack(entries, self.raw_logits.device)
+        return table, Drafts(self._draft_tokens, max_len, draft_logits, dtype)
+
+    def _gather_draft_tokens(self) -> Tensor:
+        """Joins all drafts on the device. Those that are there already stay unseen."""
+        vocab, device = self.raw_logits.shape[1], self.raw_logits.device
+        on_host: list[int] = []
+        parts: list[Tensor | slice] = []
+        for slot in self.slots:
+            drafts, name = slot.request.draft_tokens, _field_name(slot, "py_draft_tokens")
+            if isinstance(drafts, Tensor) and not drafts.is_cpu:
+                parts.append(check_tensor(name, drafts, ("k",), device).long())
+            elif slot.num_drafts:
+                parts.append(slice(len(on_host), len(on_host) + slot.num_drafts))
+                on_host += check_tokens(name, drafts, vocab)
+        if not on_host:
+            copied = torch.empty(0, dtype=torch.int64, device=device)
+        else:
+            copied = to_device(torch.tensor(on_host, dtype=torch.int64), device)
+        if all(isinstance(part, slice) for part in parts):
+            return copied
+        return torch.cat([copied[part] if isinstance(part, slice) else part for part in parts])
+
+    def _checked_draft_logits(self, slot: Slot) -> Tensor | None:
+        """Returns the request's draft logits if its rule reads them."""
+        rows, target = slot.request.py_draft_logits, self.raw_logits
+        if rows is None or not slot.num_drafts:
+            return None
+        name = _field_name(slot, "py_draft_logits")
+        rows = check_rows(name, rows, slot.num_drafts, target.shape[1], target.device)
+        return rows if slot.plan.rule in (Rule.REJECTION, Rule.BLOCK) else None
+
+    def _edited_draft_logits(self, slot: Slot, rows: Tensor | None) -> Tensor | None:
+        """Repeats the edits that the drafts were drawn under."""
+        if rows is not None and slot.plan.edits(slot.request):
+            rows = _float_copy(rows)
+            slot.plan.edit(slot.request, rows, self._draft_tokens[slot.drafts][:-1], 0)
+        return rows
+
+
+def _float_copy(rows: Tensor) -> Tensor:
+    return rows.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
+def _field_name(slot: Slot, name: str) -> str:
+    return f"{name} of request {slot.request.request_id}"

@@ -1,0 +1,70 @@
+"""What the sampler works out once for each request."""
+
+from typing import Literal, TypeAlias
+
+from torch import Tensor
+
+from specstep.core.request import LlmRequest
+from specstep.ops.sampling.interface import Entry, Flag, Rule
+from specstep.sampler.row_editor import RowEditor, has_edits
+from specstep.sampler.strategy import NO_FILTERS, filters_of
+
+Verification: TypeAlias = Literal["auto", "rejection", "block", "coupled"] | None
+
+RULES: dict[Verification, tuple[Rule, Rule]] = {
+    None: (Rule.REJECTION, Rule.COUPLED),
+    "auto": (Rule.BLOCK, Rule.COUPLED),
+    "rejection": (Rule.REJECTION, Rule.REJECTION),
+    "block": (Rule.BLOCK, Rule.BLOCK),
+    "coupled": (Rule.COUPLED, Rule.COUPLED),
+}
+"""For each choice, the rule of requests without a seed and of those with one."""
+
+
+class RequestPlan:
+    """A request's options in the kernels' terms. It holds no reference to the request.
+
+    Attributes:
+        params: The options that it was made from.
+        rule: How the request is verified.
+        filters: Those that give its tokens' distribution.
+        needs_key: Whether it draws from the global generator.
+        may_edit: False if no option will ever change its rows.
+    """
+
+    def __init__(self, request: LlmRequest, verification: Verification) -> None:
+        params = self.params = request.sampling_params
+        is_seeded = params.seed is not None
+        self.rule = Rule.GREEDY if params.is_greedy else RULES[verification][is_seeded]
+        self.filters = filters_of(params)
+        self.needs_key = not (params.is_greedy or is_seeded)
+        self.may_edit = has_edits(request)
+        self._draw_filters = NO_FILTERS if params.is_greedy else self.filters
+        self._flags = Flag.SEEDED if is_seeded else 0
+        self._seed = (params.seed or 0) % 2**64
+        self._sample_index = request.sample_index % 2**32
+        self._editor: RowEditor | None = None
+
+    def entry(self, first_row: int, stream: int, position: int, *drafts: int) -> Entry:
+        """Describes the request to a kernel.
+
+        Args:
+            first_row: Its first row of the logits.
+            stream: Sets it apart from the others that use the call's key, if it has no seed.
+            position: The number of its tokens.
+            *drafts: The fields of `Entry` from `num_drafts` on.
+        """
+        stream = stream if self.needs_key else self._sample_index
+        head = (self._draw_filters, first_row, self.rule, self._flags, self._seed)
+        return Entry(*head, stream, position, *drafts)
+
+    def edits(self, request: LlmRequest) -> bool:
+        """Whether `edit` would change the request's rows in this step."""
+        return self.may_edit and has_edits(request)
+
+    def edit(self, request: LlmRequest, rows: Tensor, drafts: Tensor, first: int) -> dict[int, str]:
+        """See `RowEditor.edit`."""
+        editor, vocab = self._editor, rows.shape[1]
+        if editor is None or (editor.vocab, editor.device) != (vocab, rows.device):
+            editor = self._editor = RowEditor(request, vocab, rows.device)
+        return editor.edit(request, rows, drafts, first)

@@ -1,0 +1,186 @@
+"""The options that change logits before the temperature: masks, bias, penalties, a processor."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from specstep.core.grammar import Grammar
+from specstep.core.request import LlmRequest
+from specstep.core.sampling_params import LogitsProcessor, SamplingParams
+from specstep.ops.sampling.interface import to_device
+from specstep.sampler.checks import check_tensor
+from specstep.sampler.strategy import safe_factor
+
+_ANY_TOKEN = -1
+
+
+def _has_penalty(params: SamplingParams) -> bool:
+    return params.repetition_penalty != 1 or any(
+        (params.presence_penalty, params.frequency_penalty)
+    )
+
+
+def has_edits(request: LlmRequest) -> bool:
+    """Whether any option would change the request's next rows."""
+    params = request.sampling_params
+    return bool(
+        params.allowed_token_ids
+        or params.logit_bias
+        or params.logits_processor is not None
+        or request.bad_word_ids
+        or request.grammar is not None
+        or (params.min_tokens and request.num_output_tokens < params.min_tokens)
+        or _has_penalty(params)
+    )
+
+
+class RowEditor:
+    """Edits one request's rows, the draft's and the target's alike.
+
+    It keeps what it has worked out, so that a step's cost does not grow with the text. Token ids
+    beyond the vocabulary cannot be generated, so options that name them are ignored. Tokens are
+    banned by adding -inf, which leaves a NaN in sight.
+    """
+
+    def __init__(self, request: LlmRequest, vocab: int, device: torch.device) -> None:
+        self.vocab, self.device = vocab, device
+        self._offsets = self._fixed_offsets(request.sampling_params)
+        self._end_tokens = self._ids(request.end_token_ids)
+        words = [word for word in request.bad_word_ids if max(word) < vocab]
+        width = max([2, *map(len, words)])
+        padded = [(_ANY_TOKEN,) * (width - len(word)) + word for word in words]
+        self._bad_words = self._tensor(padded) if words else None
+        self._in_prompt = self._output_counts = torch.empty(0)
+        self._num_counted: int | None = None
+
+    def edit(self, request: LlmRequest, rows: Tensor, drafts: Tensor, first: int) -> dict[int, str]:
+        """Applies the options in place. Only a grammar or a processor waits for the device.
+
+        Args:
+            request: The request that this editor was made for.
+            rows: `[n, vocab]` float32. Row `i` follows the request's tokens and
+                `drafts[:first + i]`.
+            drafts: `[first + n - 1]` int64, on the rows' device.
+            first: The number of drafts before row 0.
+
+        Returns:
+            By row, why the caller's own code failed on it. Such a row is left without any token,
+            so it ends the request only if plain decoding would have come to it too.
+        """
+        params, failures = request.sampling_params, {}
+        if self._offsets is not None:
+            rows += self._offsets
+        if self._bad_words is not None:
+            _ban_bad_words(rows, self._bad_words, self._history(request, drafts), first)
+        if (too_early := params.min_tokens - request.num_output_tokens - first) > 0:
+            rows[:too_early, self._end_tokens] -= math.inf
+        if _has_penalty(params):
+            self._penalise(request, rows, drafts, first)
+        if params.logits_processor is not None:
+            failures |= _process(params.logits_processor, rows, request.tokens + drafts.tolist())
+        if request.grammar is not None:
+            # A mask commutes with the edits above. Last, it is one that no processor can lift.
+            failures |= _constrain(request.grammar, rows, drafts.tolist(), first)
+        for row in failures:
+            rows[row] = -math.inf
+        return failures
+
+    def _tensor(self, values: Sequence[object]) -> Tensor:
+        return to_device(torch.tensor(values, dtype=torch.int64), self.device)
+
+    def _ids(self, tokens: Iterable[int]) -> Tensor:
+        return self._tensor([token for token in tokens if token < self.vocab])
+
+    def _fixed_offsets(self, params: SamplingParams) -> Tensor | None:
+        """Joins the allowed ids and the bias into one `[vocab]` addend."""
+        if not (params.allowed_token_ids or params.logit_bias):
+            return None
+        offsets = torch.zeros(self.vocab, dtype=torch.float32)
+        if params.allowed_token_ids:
+            offsets.fill_(-math.inf)
+            offsets[[token for token in params.allowed_token_ids if token < self.vocab]] = 0
+        bias = {t: value for t, value in (params.logit_bias or {}).items() if t < self.vocab}
+        offsets[list(bias)] += offsets.new_tensor(list(bias.values()))
+        return to_device(offsets, self.device)
+
+    def _history(self, request: LlmRequest, drafts: Tensor) -> Tensor:
+        """The drafts, after as many tokens as the longest bad word needs."""
+        assert self._bad_words is not None
+        width = self._bad_words.shape[1] - 1
+        tail = ([_ANY_TOKEN] * width + request.tokens[-width:])[-width:]
+        return torch.cat((self._tensor(tail), drafts))
+
+    def _count(self, tokens: Iterable[int]) -> Tensor:
+        ids = self._ids(tokens)
+        counts = torch.zeros(self.vocab, dtype=torch.float32, device=self.device)
+        return counts.index_add_(0, ids, counts.new_ones(len(ids)))
+
+    def _catch_up(self, request: LlmRequest) -> None:
+        """Counts the tokens that are new since the last call."""
+        tokens = request.tokens
+        if self._num_counted is None or self._num_counted > len(tokens):
+            self._in_prompt = self._count(tokens[: request.prompt_len]) > 0
+            self._output_counts = self._count(tokens[request.prompt_len :])
+        elif self._num_counted < len(tokens):
+            self._output_counts = self._output_counts + self._count(tokens[self._num_counted :])
+        self._num_counted = len(tokens)
+
+    def _penalise(self, request: LlmRequest, rows: Tensor, drafts: Tensor, first: int) -> None:
+        self._catch_up(request)
+        params, shape = request.sampling_params, (len(rows), len(drafts))
+        is_before_row = rows.new_ones(shape).tril(first - 1)
+        index = drafts.clamp(0, self.vocab - 1).expand(shape)
+        counts = self._output_counts.expand_as(rows).scatter_add(1, index, is_before_row)
+        present = counts.clamp(max=1)
+        if params.repetition_penalty != 1:
+            penalty = safe_factor(params.repetition_penalty)
+            lowered = torch.where(rows > 0, rows / penalty, rows * penalty)
+            torch.where(self._in_prompt | present.bool(), lowered, rows, out=rows)
+        if params.frequency_penalty:
+            rows -= counts.mul_(params.frequency_penalty)
+        if params.presence_penalty:
+            rows -= present.mul_(params.presence_penalty)
+
+
+def _ban_bad_words(rows: Tensor, words: Tensor, history: Tensor, first: int) -> None:
+    """Bans each word's last token after its others. `words` is padded on the left."""
+    starts, last_tokens = words[:, :-1], words[:, -1]
+    before_row = history.unfold(0, starts.shape[1], 1)[first:, None]
+    is_begun = ((before_row == starts) | (starts == _ANY_TOKEN)).all(dim=-1)
+    rows.index_add_(
+        1, last_tokens, rows.new_zeros(is_begun.shape).masked_fill_(is_begun, -math.inf)
+    )
+
+
+def _describe(source: str, error: Exception) -> str:
+    return f"{source} failed: {type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def _process(processor: LogitsProcessor, rows: Tensor, tokens: list[int]) -> dict[int, str]:
+    """Calls the processor on each row. `tokens` are all those before the last row."""
+    failures = {}
+    for index, row in enumerate(rows):
+        try:
+            # On a copy, since the rows' storage is shared with other requests.
+            given = row.clone()
+            with torch.no_grad():
+                result = processor(tokens[: len(tokens) - len(rows) + 1 + index], given)
+            result = check_tensor("its result", given if result is None else result, row.shape)
+            if not result.is_floating_point():
+                raise ValueError(f"its result must hold logits, not {result.dtype}")
+            row.copy_(result.detach())
+        except Exception as error:
+            failures[index] = _describe("logits_processor", error)
+    return failures
+
+
+def _constrain(grammar: Grammar, rows: Tensor, drafts: list[int], first: int) -> dict[int, str]:
+    try:
+        allowed = to_device(grammar.allowed(drafts, first), rows.device)[:, : rows.shape[1]]
+        rows[:, : allowed.shape[1]] += torch.where(allowed, 0.0, -math.inf)
+        rows[:, allowed.shape[1] :] -= math.inf
+    except Exception as error:
+        return dict.fromkeys(range(len(rows)), _describe("the grammar", error))
+    return {}

@@ -1,0 +1,265 @@
+"""The sampler that a step loop drives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from specstep.core.communicator import Communicator
+from specstep.core.request import LlmRequest, ScheduledRequests
+from specstep.core.sampling_params import MAX_DRAFT_LEN
+from specstep.core.validation import bad_value, check_choice, check_int
+from specstep.ops.sampling import select_sampling_kernels
+from specstep.ops.sampling.interface import DraftSample, Entry, Rule, SamplingKernels, Table
+from specstep.sampler.batch import Batch
+from specstep.sampler.checks import check_rows, check_tensor
+from specstep.sampler.logprobs import score_outputs, score_prompt, to_host
+from specstep.sampler.plan import RULES, RequestPlan, Verification
+from specstep.sampler.randomness import (
+    DEFAULT_SEED,
+    GlobalGenerator,
+    check_seed,
+    draw_key,
+    unused_key,
+)
+from specstep.sampler.state import Outcome, SampleState, TargetProbs
+
+
+class TorchSampler:
+    """Draws drafts and verifies them, so that the output is distributed as the target's alone.
+
+    Args:
+        args: Its settings.
+        communicator: The ranks that run this sampler in lockstep.
+    """
+
+    @dataclass(frozen=True, kw_only=True)
+    class Args:
+        """A sampler's settings.
+
+        Attributes:
+            max_seq_len: A request ends with `"length"` at this many tokens.
+            max_draft_len: The most drafts that the loop gives a request. Nothing is sized by it.
+            max_num_sequences: The most requests that the loop puts in a step; likewise.
+            max_beam_width: Only 1.
+            enable_mixed_sampler: Whether a model drafter draws its drafts and keeps their logits,
+                rather than taking its likeliest tokens.
+            random_seed: The global generator's seed, which must be the same on every rank.
+            verification: `"rejection"`, `"block"` or `"coupled"`. `None` is rejection and `"auto"`
+                is block, but both are coupled for requests with a seed.
+        """
+
+        max_seq_len: int
+        max_draft_len: int = MAX_DRAFT_LEN
+        max_num_sequences: int | None = None
+        max_beam_width: int = 1
+        enable_mixed_sampler: bool = True
+        random_seed: int = DEFAULT_SEED
+        verification: Verification = None
+
+        def __post_init__(self) -> None:
+            check_int("max_seq_len", self.max_seq_len, low=1)
+            check_int("max_draft_len", self.max_draft_len)
+            if self.max_num_sequences is not None:
+                check_int("max_num_sequences", self.max_num_sequences, low=1)
+            if self.max_beam_width != 1:
+                raise bad_value("max_beam_width", self.max_beam_width, "1")
+            check_choice("enable_mixed_sampler", self.enable_mixed_sampler, (False, True))
+            check_seed("random_seed", self.random_seed)
+            check_choice("verification", self.verification, RULES)
+
+    def __init__(self, args: Args, communicator: Communicator | None = None) -> None:
+        self.args = args
+        self.communicator = communicator
+        self._generator = GlobalGenerator(int(args.random_seed))
+        self._plans: WeakKeyDictionary[LlmRequest, RequestPlan] = WeakKeyDictionary()
+        self._kernels: dict[torch.device, SamplingKernels] = {}
+        self._draft_table: tuple[list[Entry], Table] | None = None
+        # Coupled requests without a seed must meet their drafts' noise again when verified.
+        self._round_key: Tensor | None = None
+        self._round_streams: dict[int, int] = {}
+
+    @property
+    def enable_mixed_sampler(self) -> bool:
+        """See `Args`."""
+        return self.args.enable_mixed_sampler
+
+    @property
+    def max_seq_len(self) -> int:
+        """See `Args`."""
+        return self.args.max_seq_len
+
+    def get_generator(self, device: torch.device | str) -> torch.Generator:
+        """Returns the generator of all draws without a seed, made on `device` at first use."""
+        return self._generator.on(torch.device(device))
+
+    def set_global_seed(self, seed: int) -> None:
+        """Starts the global generator again from `seed`."""
+        self._generator.reseed(check_seed("seed", seed))
+        self._end_round()
+
+    def sample_drafts(
+        self, requests: Sequence[LlmRequest], logits: Tensor, drafts: Tensor, *, drawn: bool = True
+    ) -> DraftSample:
+        """Chooses each request's next draft under all its options, without waiting for the device.
+
+        Args:
+            requests: At least one.
+            logits: `[requests, vocab]` raw draft logits. Not changed.
+            drafts: `[requests, j]` int64 on the same device: the drafts so far in this step.
+            drawn: Whether to draw, after which `py_draft_logits` must hold these rows, or to take
+                the likeliest token, after which it must be `None`.
+
+        Returns:
+            The tokens, and each row's largest probability (at temperature 1 if greedy). A row
+            with NaN or without a token gives token 0 and confidence 0, and costs only the draft.
+        """
+        if not requests:
+            raise bad_value("requests", requests, "a list of at least one request")
+        logits = check_rows("logits", logits, len(requests))
+        device = logits.device
+        step = check_tensor("drafts", drafts, (len(requests), "j"), device).shape[1]
+        plans = [self._plan(request) for request in requests]
+        if editing := [row for row, plan in enumerate(plans) if plan.edits(requests[row])]:
+            logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            for row in editing:
+                plans[row].edit(requests[row], logits[row : row + 1], drafts[row].long(), step)
+
+        key, streams = self._noise(plans if drawn else (), len(plans), device)
+        entries = [
+            plan.entry(row, streams[row], len(requests[row].tokens))
+            for row, plan in enumerate(plans)
+        ]
+        if not drawn:
+            entries = [entry._replace(rule=Rule.GREEDY) for entry in entries]
+        return self._kernels_on(device).draw(logits, self._pack_drafts(entries, device), key, step)
+
+    def sample_async(
+        self, scheduled_requests: ScheduledRequests, model_outputs: Mapping[str, Any]
+    ) -> SampleState:
+        """Starts verifying a step's drafts and drawing its new tokens, and sets `py_target_probs`.
+
+        Only a grammar or a logits processor makes it wait for the device, to see the drafts.
+
+        Args:
+            scheduled_requests: The step's requests, with their drafts.
+            model_outputs: Its `"logits"` are `[rows, vocab]`, with `num_logits` rows for each
+                request in turn. Surplus rows are ignored. They are neither changed nor copied, so
+                leave them as they are for as long as `py_target_probs` may be read.
+        """
+        if not isinstance(model_outputs, Mapping) or "logits" not in model_outputs:
+            raise bad_value("model_outputs", model_outputs, 'a mapping with "logits"')
+        state = SampleState(scheduled_requests, scheduled_requests.all_requests())
+        if not state.requests:
+            return state
+        batch = Batch(state.requests, model_outputs["logits"], self._plan)
+        raw_logits = batch.raw_logits
+        kernels = self._kernels_on(raw_logits.device)
+        if batch.slots:
+            self._verify(kernels, batch, state)
+        for request, first_row in batch.prompts:
+            state.prompts[request] = score_prompt(kernels, raw_logits, request, first_row)
+        if raw_logits.is_cuda:
+            state.event = torch.cuda.current_stream(raw_logits.device).record_event()
+        return state
+
+    def update_requests(self, state: SampleState) -> None:
+        """Waits for a step's result, and applies it to each of its requests."""
+        self._outcomes(state)
+        for request in state.requests:
+            self.process_draft_tokens(request, state)
+
+    def process_draft_tokens(self, request: LlmRequest, state: SampleState) -> int:
+        """Applies one request's result, once, and returns the number of its drafts accepted.
+
+        Tokens are appended up to the first stop. A request that has ended is left as it is.
+        """
+        if request not in state.index_of:
+            raise ValueError("request must be one of those that state was sampled for")
+        if request not in state.num_accepted:
+            outcome = self._outcomes(state)[state.index_of[request]]
+            is_live = not request.is_finished
+            state.num_accepted[request] = self._apply(request, outcome, state) if is_live else 0
+            if request.is_finished:
+                self._plans.pop(request, None)
+                if request in state.target_probs:
+                    state.target_probs[request].release_batch()
+        return state.num_accepted[request]
+
+    def _outcomes(self, state: SampleState) -> list[Outcome]:
+        """The step's one wait for the device."""
+        if state.outcomes is None:
+            state.outcomes = state.read_outcomes()
+        return state.outcomes
+
+    def _apply(self, request: LlmRequest, outcome: Outcome, state: SampleState) -> int:
+        if start := outcome.prompt_start:
+            # By position, since a chunk runs again after preemption.
+            scored = request.py_result.prompt_logprobs
+            scored.extend([None] * (start - len(scored)))
+            scored[start : start + len(outcome.prompt_logprobs)] = outcome.prompt_logprobs
+        request.py_num_accepted_draft_tokens = 0
+        if outcome.tokens:
+            kept = request.add_step(outcome.tokens, self.max_seq_len, outcome.logprobs)
+            if request in state.generation_logits:
+                request.py_result.append_generation_logits(state.generation_logits[request][:kept])
+        if outcome.error is not None:
+            request.finish("error", outcome.error)
+        return request.py_num_accepted_draft_tokens
+
+    def _verify(self, kernels: SamplingKernels, batch: Batch, state: SampleState) -> None:
+        plans = [slot.plan for slot in batch.slots]
+        key, streams = self._noise(plans, len(plans), batch.raw_logits.device)
+        self._end_round()
+        logits = batch.edited_logits()
+        table, drafts = batch.pack(streams)
+        result = kernels.verify(logits, table, key, drafts)
+        state.slots, state.result = batch.slots, to_host(result)
+        if any(plan.params.logprobs is not None for plan in plans):
+            state.logprobs = score_outputs(kernels, batch, logits, result[:, 2:])
+        for slot in batch.slots:
+            request, probs = (
+                slot.request,
+                TargetProbs(kernels, logits, slot.rows, slot.plan.filters),
+            )
+            request.py_target_probs = state.target_probs[request] = probs
+            if request.return_generation_logits:
+                state.generation_logits[request] = batch.raw_logits[slot.rows].clone()
+
+    def _plan(self, request: LlmRequest) -> RequestPlan:
+        plan = self._plans.get(request)
+        if plan is None or plan.params is not request.sampling_params:
+            plan = self._plans[request] = RequestPlan(request, self.args.verification)
+        return plan
+
+    def _kernels_on(self, device: torch.device) -> SamplingKernels:
+        if device not in self._kernels:
+            self._kernels[device] = select_sampling_kernels(device)
+        return self._kernels[device]
+
+    def _noise(
+        self, drawing: Sequence[RequestPlan], count: int, device: torch.device
+    ) -> tuple[Tensor, Sequence[int]]:
+        """Returns a call's key, and a stream for each of its `count` requests."""
+        if not any(plan.needs_key for plan in drawing):
+            return unused_key(device), range(count)
+        generator = self._generator.on(device)
+        if self.args.verification != "coupled":
+            return draw_key(generator, device), range(count)
+        if self._round_key is None:
+            self._round_key = draw_key(generator, device)
+        streams = self._round_streams
+        return self._round_key, [streams.setdefault(id(plan), len(streams)) for plan in drawing]
+
+    def _end_round(self) -> None:
+        self._round_key, self._round_streams = None, {}
+
+    def _pack_drafts(self, entries: list[Entry], device: torch.device) -> Table:
+        """Reuses the table from one draft to the next, which saves a copy to the device."""
+        last = self._draft_table
+        if last is None or last[0] != entries or last[1].words.device != device:
+            last = self._draft_table = (entries, Table.pack(entries, device))
+        return last[1]
