@@ -32,7 +32,7 @@ _FIXED: dict[str, dict[str, Any]] = {
 }
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 _MAX_SIZE = 2**31 - 1
-_MAX_LAYERS = _MAX_HEAD_DIM = 4096
+_MAX_COUNT = 4096  # For what is allocated before any tensor's shape can confirm it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,11 +78,12 @@ class Architecture:
         if config.get("hidden_act", "silu") not in ("silu", "swish"):
             raise NotNativeError(f"the activation {config['hidden_act']!r}")
 
-        hidden_size, num_heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+        hidden_size = _size(config, "hidden_size")
+        num_heads = _size(config, "num_attention_heads", limit=_MAX_COUNT)
         num_kv_heads = _size(config, "num_key_value_heads", num_heads)
         if num_heads % num_kv_heads:
             raise bad_value("num_key_value_heads", num_kv_heads, f"a divisor of {num_heads}")
-        head_dim = _size(config, "head_dim", hidden_size // num_heads, _MAX_HEAD_DIM)
+        head_dim = _size(config, "head_dim", hidden_size // num_heads, _MAX_COUNT)
         if head_dim % 2:
             raise bad_value("head_dim", head_dim, "even")
         return cls(
@@ -143,7 +144,7 @@ def _rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _windows(config: Mapping[str, Any]) -> tuple[int | None, ...]:
-    num_layers = _size(config, "num_hidden_layers", limit=_MAX_LAYERS)
+    num_layers = _size(config, "num_hidden_layers", limit=_MAX_COUNT)
     is_mistral = config["model_type"] == "mistral"
     window = None
     if config["sliding_window"] is not None and (is_mistral or _flag(config, "use_sliding_window")):

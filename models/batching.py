@@ -97,7 +97,7 @@ def flatten_spans(
 
 
 def to_device(arrays: Sequence["array[int]"], device: torch.device) -> list[Tensor]:
-    """Makes a tensor of each int32 or int64 array, with one copy that the host does not wait for."""
+    """Makes a tensor of each int32 or int64 array, in one copy that the host does not wait for."""
     if device.type == "cpu":
         return [
             torch.frombuffer(values, dtype=_DTYPES[values.typecode])

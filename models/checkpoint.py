@@ -66,20 +66,29 @@ class Checkpoint:
             return None
         if "chat_template" not in settings:
             files.find("chat_template.jinja")
+        if "added_tokens_decoder" not in settings:
+            files.find("special_tokens_map.json")
+            files.find("added_tokens.json")
 
         from transformers import AutoTokenizer
 
         trust = self.trust_remote_code
         try:
-            if files.commit and (has_code or not has_single_file):
-                # Only transformers knows which other files such a tokenizer needs.
+            if files.commit:
+                # By name, because transformers corrects some repositories' tokenizers by their
+                # names. It may go online only for the files of an unusual tokenizer.
                 return AutoTokenizer.from_pretrained(
-                    self.name, revision=files.commit, trust_remote_code=trust
+                    self.name,
+                    revision=files.commit,
+                    local_files_only=has_single_file and not has_code,
+                    trust_remote_code=trust,
                 )
             with files.clean_folder() as folder:
                 return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
         except Exception as error:  # The tokenizers library raises plain `Exception`.
-            raise files.error(f"its tokenizer cannot be read: {one_line(error)}") from error
+            raise files.error(
+                f"transformers cannot load its tokenizer: {one_line(error)}"
+            ) from error
 
     @cached_property
     def vocab_size(self) -> int:

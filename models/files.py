@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import tempfile
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
@@ -15,8 +16,8 @@ CONFIG = "config.json"
 
 
 def one_line(error: BaseException) -> str:
-    """Shortens another library's error to its first line, for use inside one of ours."""
-    return next((line.strip() for line in str(error).splitlines() if line.strip()), repr(error))
+    """Shortens another library's error to one line, for use inside one of ours."""
+    return textwrap.shorten(str(error), 240) or type(error).__name__
 
 
 class ModelFiles:

@@ -67,7 +67,7 @@ def count_pages(token_bytes: int, max_seq_len: int, options: EngineOptions) -> i
         fit = min(communicator.all_gather(available // page_bytes))
         if wanted > fit:
             raise ModelLoadError(
-                f"the free memory of {options.device} holds a KV cache of {fit * page_size} tokens, "
+                f"{options.device} has free memory for a KV cache of {fit * page_size} tokens, "
                 f"not {options.kv_cache_tokens}; lower kv_cache_tokens"
             )
         return wanted

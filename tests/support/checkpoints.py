@@ -24,7 +24,6 @@ LOG_ZERO = -60.0
 _BYTES = [bytes([byte]) for byte in range(256)]
 _TINY = {
     "vocab_size": VOCAB_SIZE,
-    "hidden_size": 64,
     "intermediate_size": 96,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
@@ -40,8 +39,9 @@ _TINY = {
 def tiny_checkpoint(path, family="llama", *, seed=0, dtype=torch.float32, **config):
     """Writes a random model with a byte-level tokenizer and a chat template; returns its folder.
 
-    `config` overrides entries of config.json. A `vocab_size` above 258 pads the output layer. A
-    smaller one gives the tokens "a", "b", ... and no EOS unless `eos_token_id` names one.
+    `config` overrides entries of config.json; `hidden_size` is 16 a head unless it is given. A
+    `vocab_size` above 258 pads the output layer. A smaller one gives the tokens "a", "b", ... and
+    no EOS unless `eos_token_id` names one.
     """
     is_small = config.get("vocab_size", VOCAB_SIZE) < VOCAB_SIZE
     config = _config(family, dtype, ({"eos_token_id": None} if is_small else {}) | config)
@@ -65,7 +65,7 @@ def tiny_checkpoint(path, family="llama", *, seed=0, dtype=torch.float32, **conf
 def perturbed_checkpoint(source, path, noise, *, seed=1):
     """Copies a checkpoint, adding `noise` times each matrix's spread; returns the folder.
 
-    At 0.1 the copy has a tiny checkpoint's likeliest token a little over half of the time.
+    The copy has a tiny checkpoint's likeliest token about 70% of the time at 0.05, and 50% at 0.1.
     """
     path = Path(shutil.copytree(source, path, dirs_exist_ok=True))
     generator = torch.Generator().manual_seed(seed)
@@ -140,6 +140,9 @@ def write_tokenizer(path, tokens, *, special=(), eos_token=None):
         "chat_template": CHAT_TEMPLATE,
         "clean_up_tokenization_spaces": False,
         "eos_token": eos_token,
+        # Or Qwen2's tokenizer class would add tokens of its own.
+        "unk_token": None,
+        "pad_token": None,
     }
     Path(path, "tokenizer_config.json").write_text(json.dumps(settings))
 
@@ -156,6 +159,7 @@ def _config(family, dtype, overrides):
         "dtype": str(dtype).removeprefix("torch."),
         **overrides,
     }
+    config.setdefault("hidden_size", 16 * config["num_attention_heads"])
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     return config
 

@@ -1,0 +1,202 @@
+"""The engine's cache, against passes that use none."""
+
+import random
+from array import array
+
+import pytest
+import torch
+
+from specstep.core.errors import RequestError, SpecstepError
+from specstep.core.feed import Feed
+from specstep.models.batching import Span, flatten_spans, group_spans
+from specstep.models.engine import BoundedCache
+from support.checkpoints import EOS_ID, START_ID, tiny_checkpoint
+from support.native import assert_same_logits, fresh_logits, native_engine, random_tokens
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("model"))
+
+
+def count_rows(engine):
+    """Returns a list that gets the rows and wanted logits of each of the engine's inner passes."""
+    passes, run = [], engine.run_decoder
+
+    def counted(token_ids, batch, logit_rows):
+        passes.append((len(token_ids), len(logit_rows)))
+        return run(token_ids, batch, logit_rows)
+
+    engine.run_decoder = counted
+    return passes
+
+
+def whole(request_id, tokens, salt="", **options):
+    return Feed(request_id, tokens, len(tokens), cache_salt=salt, **options)
+
+
+@pytest.mark.parametrize("config", [{}, {"family": "mistral", "sliding_window": 8}])
+def test_refused_drafts_leave_no_trace_across_page_edges(tmp_path, config):
+    engine = native_engine(tiny_checkpoint(tmp_path, **config), page_size=4, kv_cache_tokens=128)
+    tokens = random_tokens(7)
+    for step in range(20):
+        drafts = random_tokens(6, seed=step)
+        logits = engine.forward([whole(0, tokens, drafts=drafts, num_logits=7)])
+        assert_same_logits(engine, logits, fresh_logits(engine, tokens + drafts, 7))
+        tokens += [*drafts[: step % 3], 255 - drafts[step % 3]]
+        engine.truncate(0, len(tokens) - 1)
+        assert engine.num_cached(0) == len(tokens) - 1
+    engine.free(0)
+    assert engine.cache_usage == engine.cache_bytes_in_use == 0
+
+
+def test_any_mix_of_sharing_rollback_and_eviction_keeps_the_logits(model):
+    engine, plain = native_engine(model, page_size=4, kv_cache_tokens=48), native_engine(model)
+    rng, stem = random.Random(0), random_tokens(20)
+    texts, refusals, hits = {}, 0, 0
+    for _ in range(250):
+        feeds = []
+        for request_id in rng.sample(range(5), rng.randint(1, 3)):
+            tokens = texts.get(request_id) or stem
+            kept = rng.choice([0, rng.randrange(len(tokens)), len(tokens) - 1])
+            engine.truncate(request_id, kept)
+            tokens = texts[request_id] = (tokens[:kept] or stem[: rng.randint(1, 20)])[:30]
+            engine.truncate(request_id, len(tokens))
+            tokens += rng.choices([1, 2], k=rng.randint(1, 5))
+            drafts = rng.choices([1, 2], k=rng.randint(0, 3))
+            feeds.append(whole(request_id, tokens, drafts=drafts, num_logits=len(drafts) + 1))
+        before = sum(engine.num_cached(feed.request_id) for feed in feeds)
+        if not all(engine.reserve(feed) for feed in feeds):
+            refusals += 1
+            for feed in feeds:
+                engine.free(feed.request_id)
+            continue
+        hits += sum(engine.num_cached(feed.request_id) for feed in feeds) > before
+        expected = [fresh_logits(plain, feed.missing(0), feed.num_logits) for feed in feeds]
+        assert_same_logits(engine, engine.forward(feeds), torch.cat(expected))
+    assert refusals > 5 and hits > 20
+    for request_id in texts:
+        engine.free(request_id)
+    assert engine.cache_usage == 0
+
+
+def test_a_repeated_long_prompt_runs_at_most_one_page_again(model):
+    engine, tokens = native_engine(model), random_tokens(1000)
+    passes = count_rows(engine)
+    first = engine.forward([whole(0, tokens)])
+    engine.free(0)
+    assert_same_logits(engine, engine.forward([whole(1, tokens)]), first)
+    assert passes == [(512, 0), (488, 1), (8, 1)]
+
+
+def test_a_cut_within_a_shared_page_leaves_the_other_request_unharmed(model):
+    engine, tokens = native_engine(model, page_size=4), random_tokens(13)
+    engine.forward([whole(0, tokens[:12])])
+    engine.forward([whole(1, tokens)])
+    engine.truncate(1, 6)
+    assert engine.num_cached(1) == 4
+    other = tokens[:6] + random_tokens(5, seed=1)
+    assert_same_logits(engine, engine.forward([whole(1, other)]), fresh_logits(engine, other, 1))
+    assert_same_logits(engine, engine.forward([whole(0, tokens)]), fresh_logits(engine, tokens, 1))
+
+
+def test_long_passes_run_in_parts_with_the_same_logits(model):
+    engine = native_engine(model)
+    texts = [random_tokens(length, seed=length) for length in (14, 3, 20, 5)]
+    wanted = (9, 0, 20, 1)
+    expected = [fresh_logits(engine, t, n) for t, n in zip(texts, wanted, strict=True) if n]
+    engine.max_rows, passes = 7, count_rows(engine)
+    feeds = [whole(i, texts[i], num_logits=wanted[i]) for i in range(4)]
+    assert_same_logits(engine, engine.forward(feeds), torch.cat(expected))
+    assert [rows for rows, _ in passes] == [7] * 6
+
+
+def test_drafts_in_a_tensor_are_fed_one_by_one_like_those_in_a_list(model):
+    engine, tokens, drafts = native_engine(model), random_tokens(9), torch.tensor([5, 6, 7])
+    rows = [engine.forward([whole(0, tokens, drafts=drafts[:k])]) for k in range(4)]
+    assert_same_logits(engine, torch.cat(rows), fresh_logits(engine, [*tokens, 5, 6, 7], 4))
+
+
+def test_drafts_that_the_host_has_not_seen_land_in_their_rows_and_in_range():
+    spans = [
+        Span(3, [10, 11], torch.tensor([12, 999, 14]), 4, array("i", [4, 2])),
+        Span(0, [20], None, 1, array("i", [7])),
+    ]
+    first, second = (flatten_spans(g, 100, torch.device("cpu")) for g in group_spans(spans, 3))
+    assert (first[0].tolist(), first[2].tolist()) == ([10, 11, 12], [1, 2])
+    token_ids, batch, logit_rows = second
+    assert (token_ids.tolist(), logit_rows.tolist()) == ([99, 14, 20], [0, 1, 2])
+    assert (batch.positions.tolist(), batch.row_starts.tolist()) == ([6, 7, 0], [0, 2, 3])
+    assert (batch.page_table.tolist(), batch.max_rows) == ([[4, 2], [7, 0]], 2)
+
+
+def test_a_pass_without_logits_or_without_feeds_returns_no_rows(model):
+    engine = native_engine(model)
+    assert engine.forward([]).shape == (0, 258)
+    for _ in range(2):
+        assert engine.forward([whole(0, [1, 2], num_logits=0)]).shape == (0, 258)
+    assert engine.num_cached(0) == 2
+
+
+@pytest.mark.parametrize(
+    ("bad", "error", "message"),
+    [
+        (whole(2, [1, 258]), RequestError, "token id 258"),
+        (whole(2, [1], drafts=[-1]), RequestError, "token id -1"),
+        (whole(2, [1], drafts=torch.tensor([300])), RequestError, "token id 300"),
+        (whole(2, [2**70] * 9), RequestError, "token id"),
+        (whole(2, [1] * 33), RequestError, "limit of 32"),
+        (whole(2, [1] * 25), SpecstepError, "kv_cache_tokens"),
+        (whole(2, []), ValueError, "wants logits"),
+        (whole(0, [1, 2, 3]), ValueError, "truncate it first"),
+        (whole(1, [4]), ValueError, "same request_id"),
+        (Feed(2, [1], 2), ValueError, "num_tokens"),
+    ],
+)
+def test_a_bad_feed_is_named_and_changes_nothing(model, bad, error, message):
+    engine = native_engine(model, page_size=4, kv_cache_tokens=32)
+    engine.forward([whole(0, [1, 2, 3])])
+    with pytest.raises(error, match=message):
+        engine.forward([whole(1, [4, 5]), bad])
+    assert [engine.num_cached(i) for i in range(3)] == [3, 0, 0]
+    assert engine.cache_usage == 1 / 8
+
+
+def test_reserved_room_stops_at_the_context_limit_and_comes_back(model):
+    engine = native_engine(model, page_size=4, kv_cache_tokens=32, max_seq_len=16)
+    assert isinstance(engine, BoundedCache)
+    assert not engine.reserve(whole(0, [1] * 17))
+    assert engine.reserve(whole(0, [1] * 3), 100)
+    assert engine.cache_usage == 0.5
+    engine.forward([whole(0, [1] * 3)])
+    engine.truncate(0, 3)
+    assert engine.cache_usage == 1 / 8
+
+
+def scored(row):
+    return set(row.isfinite().nonzero().flatten().tolist())
+
+
+def test_a_trimmed_head_scores_common_special_and_own_tokens_only(model):
+    trimmed, full = native_engine(model, trim_head=50), native_engine(model)
+    always = {*range(50), EOS_ID, START_ID}
+    first, second = [1, 200, 60, 200], [70, 2]
+    for step in range(12):
+        feeds = [whole(0, first), whole(1, second, drafts=[3], num_logits=2)]
+        logits, expected = trimmed.forward(feeds), full.forward(feeds)
+        own = [first, second, second]
+        assert [scored(row) for row in logits] == [always | set(tokens) for tokens in own]
+        kept = logits.isfinite()
+        torch.testing.assert_close(logits[kept], expected[kept], rtol=0, atol=1e-4)
+        assert (logits[~kept] == -torch.inf).all()
+        first.append(100 + step)
+        second += [3, EOS_ID]
+
+
+def test_a_trimmed_head_forgets_the_tokens_that_a_request_loses(model):
+    engine = native_engine(model, trim_head=50)
+    engine.forward([whole(0, [1, 200, 201]), whole(1, [202])])
+    engine.truncate(0, 2)
+    engine.free(1)
+    logits = engine.forward([whole(0, [1, 200, 203]), whole(1, [3])])
+    assert [scored(row[:EOS_ID]) - set(range(50)) for row in logits] == [{200, 203}, set()]
