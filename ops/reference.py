@@ -18,6 +18,7 @@ from specstep.ops.backend import (
 )
 
 INT8_GROUP = 32
+_SCALE_CANDIDATES = 8
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,23 @@ def rms_norm(x: Tensor, norm: RmsNorm | None) -> Tensor:
 
 
 def quantize_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Gives `[outputs, groups, INT8_GROUP]` whole numbers and `[outputs, groups, 1]` scales."""
+    """Gives `[outputs, groups, INT8_GROUP]` whole numbers and `[outputs, groups, 1]` scales.
+
+    A scale is a bfloat16 value that maps its group's largest weight to about -128. Of the first
+    few such values, it is the one with the least squared error.
+    """
     padded = functional.pad(matrix.float(), (0, -matrix.shape[1] % INT8_GROUP))
     groups = padded.unflatten(1, (-1, INT8_GROUP))
-    scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-30)
-    return (groups / scales).round(), scales
+    largest = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
+    first = (largest.abs() / 128).clamp_min(1e-30).copysign(-largest).view(torch.int32) >> 16
+
+    def levels(scales: Tensor) -> Tensor:
+        return (groups * scales.reciprocal()).round_().clamp_(-128, 127)
+
+    candidates = [(first + step << 16).view(torch.float32) for step in range(_SCALE_CANDIDATES)]
+    errors = [(levels(scales) * scales - groups).square_().sum(-1) for scales in candidates]
+    best = torch.cat(candidates, -1).gather(-1, torch.stack(errors, -1).argmin(-1, keepdim=True))
+    return levels(best), best
 
 
 def round_to_int8(matrix: Tensor) -> Tensor:

@@ -3,9 +3,13 @@
 import torch
 
 from specstep.ops.backend import Backend
+from specstep.ops.cpu import CpuBackend
+from specstep.ops.native import load_library
 from specstep.ops.reference import ReferenceBackend
 
 
 def select_backend(device: torch.device) -> Backend:
     """Returns the fastest backend that works on a device."""
+    if device.type == "cpu" and load_library("model"):
+        return CpuBackend()
     return ReferenceBackend(device)

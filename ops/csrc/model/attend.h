@@ -1,0 +1,208 @@
+// Attention for a group of queries that read one KV head: scores, softmax, weighted values.
+#pragma once
+
+#include "pages.h"
+
+// A group's queries share each read of the cache.
+constexpr int kGroupQueries = 48;
+// A register tile is this many queries by this many vectors of keys, or of channels.
+constexpr int kTileQueries = 6, kTileVectors = kRegisters / 8;
+// Blocks are taken a span at a time, while the next span's are prefetched as parallel streams.
+constexpr int kSpanBlocks = 4, kSpan = kSpanBlocks * kBlock;
+
+struct Query {
+  const float* channels;  // Rotated and scaled.
+  float* out;
+  Range keys;  // Neither end ever decreases along a group.
+};
+
+struct Prefetcher {
+  const char* streams[kSpanBlocks];
+  int64_t bytes = 0, done = 0;
+
+  INLINE void advance() {
+    if (done >= bytes) return;
+    UNROLL for (const char* stream : streams) prefetch(stream + done);
+    done += kCacheLine;
+  }
+};
+
+// `sums[q][v] += left[q][i] * right[v][i]`, for each `i` of `terms` in turn.
+template <class T>
+struct Product {
+  const float* left;
+  int64_t left_stride;
+  const T* right[kTileVectors];
+  int64_t right_stride;
+  float* sums;
+  int64_t sums_stride;
+  bool from_zero;
+
+  // Runs the queries of `queries`, at most `kTileQueries`.
+  void run(Range queries, Range terms, Prefetcher& ahead) const {
+    if (terms.empty()) return;
+    with_constant<kTileQueries>(queries.size(),
+                                [&](auto size) { run<size()>(queries.begin, terms, ahead); });
+  }
+
+  template <int Queries>
+  __attribute__((noinline)) void run(int64_t first, Range terms, Prefetcher& shared_ahead) const {
+    Prefetcher ahead = shared_ahead;
+    Floats tile[Queries][kTileVectors];
+    float* out = sums + first * sums_stride;
+    const float* factors = left + first * left_stride;
+    UNROLL for (int q = 0; q < Queries; ++q) UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      tile[q][v] = from_zero ? Floats{} : load(out + q * sums_stride + v * kLanes);
+    }
+    for (int64_t i = terms.begin; i < terms.end; ++i) {
+      ahead.advance();
+      Floats vectors[kTileVectors];
+      UNROLL for (int v = 0; v < kTileVectors; ++v) vectors[v] = load(right[v] + i * right_stride);
+      UNROLL for (int q = 0; q < Queries; ++q) {
+        const Floats factor = splat(factors[q * left_stride + i]);
+        UNROLL for (int v = 0; v < kTileVectors; ++v) {
+          tile[q][v] = madd(vectors[v], factor, tile[q][v]);
+        }
+      }
+    }
+    const int64_t stride = sums_stride;
+    UNROLL for (int q = 0; q < Queries; ++q) UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      store(out + q * stride + v * kLanes, tile[q][v]);
+    }
+    shared_ahead.done = ahead.done;
+  }
+};
+
+// Replaces the scores of `keys` with their unnormalised weights, and returns the total.
+inline float exponentiate(float* scores, Range keys) {
+  const int64_t begin = keys.begin / kBlock * kBlock, end = round_up(keys.end, kBlock);
+  // Whatever stale slots scored, these add exactly nothing.
+  std::fill(scores + begin, scores + keys.begin, -INFINITY);
+  std::fill(scores + keys.end, scores + end, -INFINITY);
+  Floats peaks = splat(-INFINITY);
+  for (int64_t i = begin; i < end; i += kLanes) {
+    const Floats value = load(scores + i);
+    peaks = value > peaks ? value : peaks;
+  }
+  float peak = peaks[0];
+  UNROLL for (int lane = 1; lane < kLanes; ++lane) peak = std::max(peak, float(peaks[lane]));
+  return ordered_sum(begin, end, [&](int64_t i) INLINE_LAMBDA {
+    const Floats weights = exponential(load(scores + i) - peak);
+    store(scores + i, weights);
+    return weights;
+  });
+}
+
+template <class T>
+class Group {
+  static constexpr int kTileWidth = kTileVectors * kLanes;
+
+ public:
+  Group(const History<T>& history, const Query* queries, int64_t count, int64_t head_dim)
+      : queries_(queries),
+        count_(count),
+        head_dim_(head_dim),
+        value_stride_(history.value_stride()),
+        width_(round_up(head_dim, kTileWidth)),
+        origin_(queries[0].keys.begin / kBlock * kBlock),
+        block_count_(ceil_div(queries[count - 1].keys.end - origin_, kBlock)),
+        score_stride_(round_up(block_count_ * kBlock, kSpan) + kBlock),
+        tiles_({0, count}, kTileQueries) {
+    static thread_local Scratch floats, blocks;
+    blocks_ = blocks.get<Block<T>>(block_count_);
+    history.list_blocks({queries[0].keys.begin, queries[count - 1].keys.end}, blocks_);
+    channels_ = floats.get<float>(count * (2 * width_ + score_stride_));
+    sums_ = channels_ + count * width_;
+    scores_ = sums_ + count * width_;
+  }
+
+  void attend() {
+    for (int64_t q = 0; q < count_; ++q) {
+      std::copy_n(queries_[q].channels, head_dim_, channels_ + q * width_);
+    }
+    for (int64_t first = 0; first < block_count_; first += kSpanBlocks) score_span(first);
+    float totals[kGroupQueries];
+    for (int64_t q = 0; q < count_; ++q) {
+      totals[q] = exponentiate(scores_ + q * score_stride_, keys_of(q));
+    }
+    std::fill_n(sums_, count_ * width_, 0.0f);
+    for (int64_t b = 0; b < block_count_; ++b) {
+      if (b % kSpanBlocks == 0) aim_prefetcher(b + kSpanBlocks, &Block<T>::values);
+      add_values(b);
+    }
+    for (int64_t q = 0; q < count_; ++q) {
+      for (int64_t d = 0; d < head_dim_; d += kLanes) {
+        store_some(queries_[q].out + d, load(sums_ + q * width_ + d) / totals[q], head_dim_ - d);
+      }
+    }
+  }
+
+ private:
+  // From here on, positions count from the first block.
+  Range keys_of(int64_t q) const {
+    return {queries_[q].keys.begin - origin_, queries_[q].keys.end - origin_};
+  }
+
+  // Past the end the last block stands in, and its scores are never read.
+  const Block<T>& block(int64_t b) const { return blocks_[std::min(b, block_count_ - 1)]; }
+
+  void aim_prefetcher(int64_t first, const T* Block<T>::*side) {
+    for (int i = 0; i < kSpanBlocks; ++i) {
+      ahead_.streams[i] = reinterpret_cast<const char*>(block(first + i).*side);
+    }
+    ahead_.bytes = first < block_count_ ? kBlock * head_dim_ * sizeof(T) : 0;
+    ahead_.done = 0;
+  }
+
+  void score_span(int64_t first) {
+    if (first + kSpanBlocks < block_count_) {
+      aim_prefetcher(first + kSpanBlocks, &Block<T>::keys);
+    } else {
+      aim_prefetcher(0, &Block<T>::values);
+    }
+    const int64_t end = std::min(first + kSpanBlocks, block_count_) * kBlock;
+    for (int64_t start = first * kBlock; start < end; start += kTileWidth) {
+      Product<T> product{channels_, width_, {}, kBlock, scores_ + start, score_stride_, true};
+      for (int v = 0; v < kTileVectors; ++v) {
+        const int64_t key = start + v * kLanes;
+        product.right[v] = block(key / kBlock).keys + key % kBlock;
+      }
+      for (int64_t t = 0; t < tiles_.count(); ++t) product.run(tiles_[t], {0, head_dim_}, ahead_);
+    }
+  }
+
+  void add_values(int64_t b) {
+    const float* weights = scores_ + b * kBlock;
+    for (int64_t d = 0; d < head_dim_; d += kTileWidth) {
+      Product<T> product{weights, score_stride_, {}, value_stride_, sums_ + d, width_, false};
+      for (int v = 0; v < kTileVectors; ++v) {
+        product.right[v] = blocks_[b].values + std::min(d + v * kLanes, value_stride_ - kLanes);
+      }
+      for (int64_t t = 0; t < tiles_.count(); ++t) add_tile(product, tiles_[t], b * kBlock);
+    }
+  }
+
+  // A value that a query must not see may be NaN, so a weight of zero would not hide it. The
+  // slots that the whole tile sees go together, and those before and after query by query.
+  void add_tile(const Product<T>& product, Range tile, int64_t start) {
+    const auto slots_of = [&](int64_t q) {
+      return Range{keys_of(q).begin - start, keys_of(q).end - start}.overlap({0, kBlock});
+    };
+    const Range first = slots_of(tile.begin), last = slots_of(tile.end - 1);
+    const Range shared = {last.begin, std::max(last.begin, first.end)};
+    for (int64_t q = tile.begin; first.begin < shared.begin && q < tile.end; ++q) {
+      product.run({q, q + 1}, slots_of(q).overlap({0, shared.begin}), ahead_);
+    }
+    product.run(tile, shared, ahead_);
+    for (int64_t q = tile.begin; last.end > shared.end && q < tile.end; ++q) {
+      product.run({q, q + 1}, slots_of(q).overlap({shared.end, kBlock}), ahead_);
+    }
+  }
+
+  const Query* queries_;
+  int64_t count_, head_dim_, value_stride_, width_, origin_, block_count_, score_stride_;
+  EvenSplit tiles_;
+  Block<T>* blocks_;
+  float *channels_, *sums_, *scores_;  // One row for each query.
+  Prefetcher ahead_;
+};

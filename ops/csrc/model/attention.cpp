@@ -1,0 +1,124 @@
+// `Backend.attention`: checks the batch, caches its keys and values, and shares out the queries.
+#include "attend.h"
+
+namespace {
+
+// Python has a message for each of these numbers.
+enum Fault { kNone, kRowStarts, kPositions, kPastRotary, kPastTable, kPageNumber };
+
+Fault check_sequence(const AttentionCall& call, int64_t sequence) {
+  const Batch& batch = call.batch;
+  const Range rows = batch.rows_of(sequence);
+  if (rows.begin < 0 || rows.size() < 0 || rows.end > batch.rows) return kRowStarts;
+  if (rows.empty()) return kNone;
+  const int64_t first = batch.positions[rows.begin], end = first + rows.size();
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    if (first < 0 || batch.positions[rows.begin + i] != first + i) return kPositions;
+  }
+  if (end > call.spec.max_positions) return kPastRotary;
+  const int64_t used = ceil_div(end, call.pages.page_size);
+  if (used > batch.table_width) return kPastTable;
+  const int32_t* table = batch.pages_of(sequence);
+  const auto is_bad = [&](int32_t page) { return page < 0 || page >= call.pages.count; };
+  return std::any_of(table, table + used, is_bad) ? kPageNumber : kNone;
+}
+
+// Some of the queries that read one KV head of one sequence, numbered by row and then by head.
+struct Task {
+  int64_t sequence, kv_head;
+  Range queries;
+};
+
+Range heads_of(const Spec& spec, int64_t kv_head) {
+  return {spec.first_head[kv_head], spec.first_head[kv_head + 1]};
+}
+
+void list_tasks(const AttentionCall& call, std::vector<Task>& tasks) {
+  tasks.clear();
+  for (int64_t sequence = 0; sequence < call.batch.sequences; ++sequence) {
+    for (int64_t kv_head = 0; kv_head < call.spec.kv_heads; ++kv_head) {
+      const int64_t count = call.batch.rows_of(sequence).size() * heads_of(call.spec, kv_head).size();
+      const EvenSplit groups({0, count}, kGroupQueries);
+      // The last queries see the most keys, and long tasks are best started first.
+      for (int64_t g = groups.count() - 1; g >= 0; --g) {
+        tasks.push_back({sequence, kv_head, groups[g]});
+      }
+    }
+  }
+}
+
+void norm_and_rotate(const AttentionCall& call, int64_t row, float* head, const Norm& norm,
+                     float scale) {
+  const int64_t size = call.spec.head_dim, half = size / 2;
+  const float *cosines = call.spec.rotary + call.batch.positions[row] * size;
+  const float* sines = cosines + half;
+  if (norm.weight) norm.apply(head, size, head);
+  for (int64_t d = 0; d < half; d += kLanes) {
+    const int64_t left = half - d;
+    const Floats low = load_some(head + d, left), high = load_some(head + half + d, left);
+    const Floats cosine = load_some(cosines + d, left), sine = load_some(sines + d, left);
+    store_some(head + d, (low * cosine - high * sine) * scale, left);
+    store_some(head + half + d, (high * cosine + low * sine) * scale, left);
+  }
+}
+
+template <class T>
+void cache_rows(const AttentionCall& call, int64_t sequence, int64_t kv_head) {
+  const Spec& spec = call.spec;
+  const History<T> history(call, sequence, kv_head);
+  const Range rows = call.batch.rows_of(sequence);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    float* key = call.head(row, spec.heads + kv_head);
+    norm_and_rotate(call, row, key, spec.k_norm, 1.0f);
+    history.write(call.batch.positions[row], key, key + spec.kv_heads * spec.head_dim);
+  }
+}
+
+template <class T>
+void attend(const AttentionCall& call, const Task& task) {
+  const Spec& spec = call.spec;
+  const Range heads = heads_of(spec, task.kv_head);
+  Query queries[kGroupQueries];
+  for (int64_t q = task.queries.begin; q < task.queries.end; ++q) {
+    const int64_t row = call.batch.row_starts[task.sequence] + q / heads.size();
+    const int64_t head = heads.begin + q % heads.size();
+    norm_and_rotate(call, row, call.head(row, head), spec.q_norm, spec.scale);
+    float* out = call.out + (row * spec.heads + head) * spec.head_dim;
+    queries[q - task.queries.begin] = {call.head(row, head), out, call.keys_seen_by(row)};
+  }
+  const History<T> history(call, task.sequence, task.kv_head);
+  Group<T>(history, queries, task.queries.size(), spec.head_dim).attend();
+}
+
+template <class T>
+void run(const AttentionCall& call, const std::vector<Task>& tasks) {
+  const int64_t kv_heads = call.spec.kv_heads, count = tasks.size();
+#pragma omp parallel num_threads(call.threads)
+  {
+#pragma omp for schedule(static, 1)
+    for (int64_t i = 0; i < call.batch.sequences * kv_heads; ++i) {
+      cache_rows<T>(call, i / kv_heads, i % kv_heads);
+    }
+#pragma omp for schedule(dynamic) nowait
+    for (int64_t i = 0; i < count; ++i) attend<T>(call, tasks[i]);
+  }
+}
+
+}  // namespace
+
+// Returns a `Fault`, having written nothing, if the batch points outside its tensors.
+SPECSTEP_EXPORT int attention(const AttentionCall& call) {
+  const KernelTimer timer;
+  const Batch& batch = call.batch;
+  if (batch.row_starts[0] != 0) return kRowStarts;
+  for (int64_t sequence = 0; sequence < batch.sequences; ++sequence) {
+    if (const Fault fault = check_sequence(call, sequence)) return fault;
+  }
+  static thread_local std::vector<Task> tasks;
+  list_tasks(call, tasks);
+  with_float_type(call.pages.dtype, [&](auto type) { run<decltype(type)>(call, tasks); });
+  // Padding rows go on through the model, where leftover subnormals would be slow.
+  const int64_t width = call.spec.heads * call.spec.head_dim;
+  std::fill(call.out + batch.row_starts[batch.sequences] * width, call.out + batch.rows * width, 0);
+  return kNone;
+}

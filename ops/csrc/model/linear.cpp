@@ -1,0 +1,196 @@
+// `Backend.linear`: norm, matrix product, bias, gate and residual in one parallel region.
+#include "tile.h"
+
+struct LinearCall {
+  Matrix matrix;
+  Norm norm;
+  const float* x;
+  const float* residual;  // May be null.
+  float* out;
+  int64_t rows, threads;
+};
+
+namespace {
+
+// Rows go through the weights in chunks. A thread takes a few strips at a time, and a block of
+// the chunk's inputs stays in its second-level cache meanwhile, beside those strips' sums.
+constexpr int64_t kChunkRows = 140;
+constexpr int64_t kBlockBytes = kRegisters * 16 << 10;
+constexpr int64_t kClaimColumns = 512;
+// How far ahead of a lone tile each plane is prefetched.
+constexpr int64_t kPrefetchBytes = 1024;
+// A smaller share of the weights is not worth restarting the streams for.
+constexpr int64_t kLeastClaimBytes = 128 << 10;
+
+template <class Input>
+INLINE void convert(const float* x, Input& input) {
+  std::memcpy(input.values, x, sizeof input.values);
+}
+
+INLINE void convert(const float* x, Int8Format::Input& input) {
+  // Compared as integers, NaN is the largest size, so it reaches the scale and the row's output.
+  int32_t largest = 0, sum = 0, levels[Int8Format::kDepth];
+  VECTORIZE for (int k = 0; k < Int8Format::kDepth; ++k) {
+    largest = std::max(largest, bit_cast<int32_t>(x[k]) & 0x7fffffff);
+  }
+  const float scale = std::max(bit_cast<float>(largest) / 127, 1e-30f), inverse = 1 / scale;
+  VECTORIZE for (int k = 0; k < Int8Format::kDepth; ++k) {
+    levels[k] = int8_t(bit_cast<int32_t>(x[k] * inverse + kRounder));
+    sum += levels[k];
+  }
+  VECTORIZE for (int k = 0; k < Int8Format::kDepth; ++k) input.values[k] = levels[k];
+  input.scale = scale;
+  input.first_sum = kRounderBits - kByteOffset * sum;
+}
+
+// One chunk of rows on its way through the matrix. Every thread holds a copy.
+template <class Format>
+class Chunk {
+  using Input = typename Format::Input;
+  static constexpr int64_t kCellBytes = sizeof(typename Format::Cell);
+
+ public:
+  // `inputs` is shared, and ordered `[tile][step][row of the tile]`.
+  Chunk(const LinearCall& call, const Layout<Format>& layout, Range rows, Input* inputs)
+      : call_(call),
+        layout_(layout),
+        rows_(rows),
+        tiles_({0, rows.size()}, kTileRows),
+        inputs_(inputs) {}
+
+  // Norms and converts this thread's share of the rows.
+  void prepare_inputs() const {
+    const int64_t share = ceil_div(rows_.size(), omp_get_num_threads());
+    const Range mine = {omp_get_thread_num() * share, (omp_get_thread_num() + 1) * share};
+    for (int64_t t = 0; t < tiles_.count(); ++t) {
+      const Range tile = tiles_[t], rows = tile.overlap(mine);
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        prepare_row(row, inputs_ + tile.begin * layout_.steps + row - tile.begin, tile.size());
+      }
+    }
+  }
+
+  // Takes strips until none is left. Shares shrink, so a slowed core does not hold up the rest.
+  void compute(std::atomic<int64_t>& next_strip) const {
+    const int64_t threads = omp_get_num_threads(), strips = layout_.strips;
+    const int64_t strip_bytes = layout_.steps * kPlanes * kCellBytes;
+    const int64_t least =
+        std::min(ceil_div(kLeastClaimBytes, strip_bytes), ceil_div(strips, threads));
+    for (int64_t begin = next_strip; begin < strips;) {
+      const int64_t share = std::max(least, (strips - begin) / (2 * threads));
+      const int64_t end = std::min(strips, begin + share);
+      if (!next_strip.compare_exchange_weak(begin, end)) continue;
+      const EvenSplit groups({begin, end}, kClaimColumns / kStripWidth);
+      for (int64_t g = 0; g < groups.count(); ++g) compute_strips(groups[g]);
+      begin = next_strip;
+    }
+  }
+
+ private:
+  void prepare_row(int64_t row, Input* out, int64_t stride) const {
+    static thread_local Scratch scratch;
+    const int64_t size = call_.matrix.inputs, padded = layout_.steps * Format::kDepth;
+    const float* x = call_.x + (rows_.begin + row) * size;
+    if (call_.norm.weight || size < padded) {
+      float* copy = scratch.get<float>(padded);
+      if (call_.norm.weight) {
+        call_.norm.apply(x, size, copy);
+      } else {
+        std::copy_n(x, size, copy);
+      }
+      std::fill(copy + size, copy + padded, 0.0f);
+      x = copy;
+    }
+    for (int64_t step = 0; step < layout_.steps; ++step) {
+      convert(x + step * Format::kDepth, out[step * stride]);
+    }
+  }
+
+  void compute_strips(Range strips) const {
+    static thread_local Scratch scratch;
+    const int64_t rows = rows_.size();
+    Pair* all_sums = scratch.get<Pair>(strips.size() * rows);
+    const EvenSplit blocks({0, layout_.steps}, kBlockBytes / (rows * sizeof(Input)));
+    for (int64_t b = 0; b < blocks.count(); ++b) {
+      const Range steps = blocks[b];
+      const bool is_last = steps.end == layout_.steps;
+      for (int64_t strip = strips.begin; strip < strips.end; ++strip) {
+        Pair* sums = all_sums + (blocks.count() > 1 ? (strip - strips.begin) * rows : 0);
+        const int64_t following = strip + 1 < strips.end ? layout_.index(strip + 1, steps.begin)
+                                  : is_last              ? layout_.index(strips.end, 0)
+                                                         : layout_.index(strips.begin, steps.end);
+        if (b == 0) std::fill_n(sums, rows, Pair{});
+        accumulate(strip, steps, following, sums);
+        if (is_last) finish(strip, sums);
+      }
+    }
+  }
+
+  // A lone tile streams its weights from memory. Several tiles reuse them from the cache, and
+  // each fetches its part of the `following` cells, so memory is busy all the while.
+  void accumulate(int64_t strip, Range steps, int64_t following, Pair* sums) const {
+    const int64_t first = layout_.index(strip, steps.begin), count = tiles_.count();
+    const int64_t stride = ceil_div(kCellBytes, count);
+    int64_t ahead = count == 1 ? first * kCellBytes + kPrefetchBytes : following * kCellBytes;
+    for (int64_t t = 0; t < count; ++t, ahead += stride * steps.size()) {
+      const Range rows = tiles_[t];
+      const Input* inputs = inputs_ + rows.begin * layout_.steps + steps.begin * rows.size();
+      const Tile<Format> tile{layout_, first, steps.size(), inputs, sums + rows.begin,
+                              ahead,   stride};
+      with_constant<kTileRows>(rows.size(), [&](auto size) { multiply<size()>(tile); });
+    }
+  }
+
+  void finish(int64_t strip, const Pair* sums) const {
+    const Matrix& matrix = call_.matrix;
+    const int64_t column = strip * matrix.outputs_per_strip(), left = matrix.outputs - column;
+    Pair bias = {};
+    if (const float* values = matrix.bias) {
+      bias.low = load_some(values + column, left);
+      bias.high = matrix.gated ? load_some(values + matrix.outputs + column, left)
+                               : load_some(values + column + kLanes, left - kLanes);
+    }
+    for (int64_t row = rows_.begin; row < rows_.end; ++row, ++sums) {
+      const Floats low = sums->low + bias.low, high = sums->high + bias.high;
+      write(row, column, matrix.gated ? silu(low) * high : low);
+      if (!matrix.gated) write(row, column + kLanes, high);
+    }
+  }
+
+  INLINE void write(int64_t row, int64_t column, Floats value) const {
+    const int64_t outputs = call_.matrix.outputs, left = outputs - column;
+    if (call_.residual) value += load_some(call_.residual + row * outputs + column, left);
+    store_some(call_.out + row * outputs + column, value, left);
+  }
+
+  const LinearCall& call_;
+  const Layout<Format>& layout_;
+  Range rows_;
+  EvenSplit tiles_;
+  Input* inputs_;
+};
+
+template <class Format>
+void run(const LinearCall& call, const Layout<Format>& layout) {
+  static thread_local Scratch scratch;
+  const EvenSplit chunks({0, call.rows}, kChunkRows);
+  for (int64_t c = 0; c < chunks.count(); ++c) {
+    auto* inputs = scratch.get<typename Format::Input>(chunks[c].size() * layout.steps);
+    const Chunk<Format> chunk(call, layout, chunks[c], inputs);
+    alignas(kCacheLine) std::atomic<int64_t> next_strip{0};
+#pragma omp parallel num_threads(call.threads) firstprivate(chunk)
+    {
+      chunk.prepare_inputs();
+#pragma omp barrier
+      chunk.compute(next_strip);
+    }
+  }
+}
+
+}  // namespace
+
+SPECSTEP_EXPORT int linear(const LinearCall& call) {
+  const KernelTimer timer;
+  with_layout(call.matrix, [&](auto layout) { run(call, layout); });
+  return 0;
+}

@@ -1,0 +1,111 @@
+// The layout of a packed matrix.
+//
+// Output columns go in strips, two vectors wide, so a lane sums one column from its first input
+// to its last. In a gated layer the first vector holds gates and the second their up columns.
+// A strip's inputs go in steps, and a step is eight cells. The cells lie in eight planes, each
+// ordered `[strip][step]`, because a core reads eight streams from memory faster than one.
+#pragma once
+
+#include "runtime.h"
+
+constexpr int kStripWidth = 2 * kLanes;
+constexpr int kPlanes = 8;
+
+// One value for each column of a strip.
+struct Pair {
+  Floats low, high;
+};
+
+// One stored number for each column of a strip.
+template <class T>
+struct FloatCell {
+  T values[kStripWidth];
+
+  static constexpr int slot(int column) { return column; }
+  INLINE Pair widen() const { return {load(values), load(values + kLanes)}; }
+};
+
+// Two bfloat16 columns share a 32-bit lane, so that a shift and a mask widen them.
+template <>
+struct FloatCell<Bfloat16> {
+  Bfloat16 values[kStripWidth];
+
+  static constexpr int slot(int column) { return column % kLanes * 2 + column / kLanes; }
+  INLINE Pair widen() const {
+    const auto both = read<Words>(values);
+    return {Floats(both << 16), Floats(both & 0xffff0000)};
+  }
+};
+
+// Weights as stored. A cell holds one input's weights.
+template <class T>
+struct FloatFormat {
+  static constexpr int kDepth = kPlanes;  // Inputs in a step.
+  static constexpr int kScaleBytes = 0;
+  using Cell = FloatCell<T>;
+  // One row's activations for a step.
+  struct Input {
+    float values[kDepth];
+  };
+};
+
+// A cell holds four inputs' weights. A ninth plane holds each step's scale for each column.
+struct Int8Format {
+  static constexpr int kDepth = 4 * kPlanes;
+  using Scales = FloatCell<Bfloat16>;
+  static constexpr int kScaleBytes = sizeof(Scales);
+  struct Cell {
+    Ints low, high;
+  };
+  struct Input {
+    int8_t values[kDepth];
+    float scale;
+    int32_t first_sum;  // What the integer sums start from.
+  };
+};
+
+// Python's description of a packed matrix.
+struct Matrix {
+  char* data;
+  const float* bias;  // Null, or one value for each stacked row.
+  Dtype dtype;
+  int64_t inputs, outputs, gated;
+
+  int64_t outputs_per_strip() const { return gated ? kLanes : kStripWidth; }
+  int64_t strips() const { return ceil_div(outputs, outputs_per_strip()); }
+};
+
+template <class Format>
+struct Layout {
+  char* data;
+  int64_t strips, steps, plane_bytes;
+
+  explicit Layout(const Matrix& matrix)
+      : data(matrix.data),
+        strips(matrix.strips()),
+        steps(ceil_div(matrix.inputs, Format::kDepth)),
+        plane_bytes(staggered(strips * steps * sizeof(typename Format::Cell))) {}
+
+  int64_t bytes() const { return kPlanes * plane_bytes + strips * steps * Format::kScaleBytes; }
+  int64_t index(int64_t strip, int64_t step) const { return strip * steps + step; }
+  auto* cells(int plane) const {
+    return reinterpret_cast<typename Format::Cell*>(data + plane * plane_bytes);
+  }
+  auto* scales() const {
+    return reinterpret_cast<Int8Format::Scales*>(data + kPlanes * plane_bytes);
+  }
+
+ private:
+  // Planes a multiple of 4 KiB apart would fight over the same sets of the first-level cache.
+  static int64_t staggered(int64_t bytes) {
+    return bytes < 16384 ? round_up(bytes, kCacheLine) : round_up(bytes, 4096) + 4096 / kPlanes;
+  }
+};
+
+// Calls `body` with the matrix's `Layout`.
+template <class Body>
+void with_layout(const Matrix& matrix, Body body) {
+  if (matrix.dtype == kInt8) return body(Layout<Int8Format>(matrix));
+  with_float_type(matrix.dtype,
+                  [&](auto type) { body(Layout<FloatFormat<decltype(type)>>(matrix)); });
+}

@@ -1,0 +1,183 @@
+// Writes matrices in the packed layout, and reads single rows back.
+#include "matrix.h"
+
+namespace {
+
+constexpr int kGroup = Int8Format::kDepth;
+constexpr int kScaleCandidates = 8;
+
+// The source row of each column of a strip, or null past the matrix's edge.
+template <class T>
+struct StripRows {
+  const T* rows[kStripWidth];
+
+  StripRows(const Matrix& matrix, const void* const* stacked, int64_t strip) {
+    for (int column = 0; column < kStripWidth; ++column) {
+      const int64_t width = matrix.outputs_per_strip();
+      const int64_t output = strip * width + column % width;
+      const int64_t row = output + column / width * matrix.outputs;
+      rows[column] = output < matrix.outputs ? static_cast<const T*>(stacked[row]) : nullptr;
+    }
+  }
+
+  // Copies `kGroup` inputs from `first` on into cells, padding with zeros.
+  void transpose(int64_t first, int64_t inputs, FloatCell<T> (&cells)[kGroup]) const {
+    const int64_t count = std::min<int64_t>(kGroup, inputs - first);
+    for (int column = 0; column < kStripWidth; ++column) {
+      const int slot = FloatCell<T>::slot(column);
+      const T* row = rows[column];
+      if (row && count == kGroup) {
+        prefetch(row + first + 4 * kGroup);
+        UNROLL for (int k = 0; k < kGroup; ++k) cells[k].values[slot] = row[first + k];
+      } else {
+        for (int k = 0; k < kGroup; ++k) {
+          cells[k].values[slot] = row && k < count ? row[first + k] : T{};
+        }
+      }
+    }
+  }
+};
+
+INLINE Floats nearest_level(Floats value, Floats inverse_scale) {
+  return clamp(value * inverse_scale + kRounder - kRounder, -128.0f, 127.0f);
+}
+
+// Each lane's scale maps its largest weight to about -128. Of the first few bfloat16 values
+// there, the one with the least squared error wins.
+Floats choose_scale(const Floats (&weights)[kGroup]) {
+  Words largest = {};
+  for (Floats weight : weights) {
+    largest = Words(weight) << 1 > largest << 1 ? Words(weight) : largest;
+  }
+  const Floats size = Floats(largest << 1 >> 1) / 128.0f;
+  const Words first = Words(size < 1e-30f ? splat(1e-30f) : size) | (~largest & 0x80000000);
+  Floats best = Floats(first & 0xffff0000), least_error = splat(INFINITY);
+  for (uint32_t candidate = 0; candidate < kScaleCandidates; ++candidate) {
+    const auto scale = Floats((first & 0xffff0000) + (candidate << 16));
+    const Floats inverse = 1.0f / scale;
+    Floats error = {};
+    for (Floats weight : weights) {
+      const Floats miss = weight - nearest_level(weight, inverse) * scale;
+      error += miss * miss;
+    }
+    best = error < least_error ? scale : best;
+    least_error = error < least_error ? error : least_error;
+  }
+  return best;
+}
+
+INLINE Ints round_four(const Floats* weights, Floats inverse_scale) {
+  Words bytes = {};
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const auto level = Words(nearest_level(weights[i], inverse_scale) + (kRounder + kByteOffset));
+    bytes |= (level & 0xff) << (8 * i);
+  }
+  return Ints(bytes);
+}
+
+template <class T>
+void write_group(const Layout<Int8Format>& layout, int64_t strip, int64_t first,
+                 const FloatCell<T> (&cells)[kGroup]) {
+  Floats low[kGroup], high[kGroup];
+  for (int k = 0; k < kGroup; ++k) {
+    const Pair weights = cells[k].widen();
+    low[k] = weights.low, high[k] = weights.high;
+  }
+  const Pair scale = {choose_scale(low), choose_scale(high)};
+  const int64_t index = layout.index(strip, first / kGroup);
+  const Words both = Words(scale.low) >> 16 | Words(scale.high);
+  std::memcpy(layout.scales() + index, &both, sizeof both);
+  for (int plane = 0; plane < kPlanes; ++plane) {
+    layout.cells(plane)[index] = {round_four(low + 4 * plane, 1.0f / scale.low),
+                                  round_four(high + 4 * plane, 1.0f / scale.high)};
+  }
+}
+
+template <class T>
+void write_group(const Layout<FloatFormat<T>>& layout, int64_t strip, int64_t first,
+                 const FloatCell<T> (&cells)[kGroup]) {
+  for (int64_t k = first; k < std::min(first + kGroup, layout.steps * kPlanes); ++k) {
+    layout.cells(k % kPlanes)[layout.index(strip, k / kPlanes)] = cells[k - first];
+  }
+}
+
+template <class T, class Format>
+void pack_strips(const Matrix& matrix, const void* const* stacked, int threads) {
+  const Layout<Format> layout(matrix);
+#pragma omp parallel for num_threads(threads) schedule(static)
+  for (int64_t strip = 0; strip < layout.strips; ++strip) {
+    const StripRows<T> source(matrix, stacked, strip);
+    for (int64_t first = 0; first < matrix.inputs; first += kGroup) {
+      alignas(kCacheLine) FloatCell<T> cells[kGroup];
+      source.transpose(first, matrix.inputs, cells);
+      write_group(layout, strip, first, cells);
+    }
+  }
+}
+
+float lane(Pair pair, int column) {
+  return (column < kLanes ? pair.low : pair.high)[column % kLanes];
+}
+
+template <class T>
+float weight_at(const Layout<FloatFormat<T>>& layout, int64_t output, int64_t k) {
+  const int64_t index = layout.index(output / kStripWidth, k / kPlanes);
+  return lane(layout.cells(k % kPlanes)[index].widen(), output % kStripWidth);
+}
+
+float weight_at(const Layout<Int8Format>& layout, int64_t output, int64_t k) {
+  const int64_t index = layout.index(output / kStripWidth, k / kGroup);
+  const int column = output % kStripWidth;
+  const auto* bytes = reinterpret_cast<const uint8_t*>(layout.cells(k % kGroup / 4) + index);
+  const auto level = int8_t(bytes[4 * column + k % 4] - kByteOffset);
+  return level * lane(layout.scales()[index].widen(), column);
+}
+
+}  // namespace
+
+SPECSTEP_EXPORT int64_t packed_bytes(const Matrix& matrix) {
+  int64_t bytes = 0;
+  with_layout(matrix, [&](auto layout) { bytes = layout.bytes(); });
+  return bytes;
+}
+
+struct PackCall {
+  Matrix matrix;
+  const void* const* stacked;  // The address of each source row.
+  Dtype source_dtype;
+  int64_t threads;
+};
+
+SPECSTEP_EXPORT int pack(const PackCall& call) {
+  with_float_type(call.source_dtype, [&](auto type) {
+    using T = decltype(type);
+    const auto run =
+        call.matrix.dtype == kInt8 ? pack_strips<T, Int8Format> : pack_strips<T, FloatFormat<T>>;
+    run(call.matrix, call.stacked, call.threads);
+  });
+  return 0;
+}
+
+struct EmbedCall {
+  Matrix matrix;
+  const int64_t* token_ids;
+  float* out;
+  int64_t rows, threads;
+};
+
+// Returns 1, having read nothing, if an id is out of range.
+SPECSTEP_EXPORT int embed(const EmbedCall& call) {
+  const KernelTimer timer;
+  const int64_t inputs = call.matrix.inputs;
+  const auto is_bad = [&](int64_t id) { return id < 0 || id >= call.matrix.outputs; };
+  if (std::any_of(call.token_ids, call.token_ids + call.rows, is_bad)) return 1;
+  with_layout(call.matrix, [&](auto layout) {
+#pragma omp parallel for num_threads(call.threads) if (call.rows > 1)
+    for (int64_t row = 0; row < call.rows; ++row) {
+      for (int64_t k = 0; k < inputs; ++k) {
+        call.out[row * inputs + k] = weight_at(layout, call.token_ids[row], k);
+      }
+    }
+  });
+  return 0;
+}

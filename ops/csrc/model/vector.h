@@ -1,0 +1,153 @@
+// The only file that names an instruction set. Kernels are written over `Floats` and `Ints`.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+// Arrays of vectors stay in registers only if every loop over them is unrolled.
+#define UNROLL _Pragma("GCC unroll 32")
+// A short scalar loop is vectorised only if it is not unrolled first.
+#define VECTORIZE _Pragma("GCC unroll 1")
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+constexpr bool kFusedMadd = kLanes > 4;
+constexpr int kCacheLine = 64;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+struct Bfloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+template <class To>
+INLINE To read(const void* from) {
+  To to;
+  std::memcpy(&to, from, sizeof to);
+  return to;
+}
+
+template <class To, class From>
+INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  return read<To>(&from);
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE void store(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
+INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+
+#if defined(__AVX512F__)
+
+INLINE Floats madd(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
+INLINE Floats load(const Float16* from) { return _mm512_maskz_cvtph_ps(-1, read<__m256i>(from)); }
+INLINE Floats load(const Bfloat16* from) {
+  return Floats(Words(_mm512_maskz_cvtepu16_epi32(-1, read<__m256i>(from))) << 16);
+}
+
+#elif defined(__AVX2__)
+
+INLINE Floats madd(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+INLINE Floats load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+INLINE Floats load(const Bfloat16* from) {
+  return Floats(Words(_mm256_cvtepu16_epi32(read<__m128i>(from))) << 16);
+}
+
+#else
+
+INLINE Floats madd(Floats a, Floats b, Floats sum) { return a * b + sum; }
+INLINE Words load_halves(const void* from) {
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(read<Halves>(from), Words);
+}
+INLINE Floats load(const Bfloat16* from) { return Floats(load_halves(from) << 16); }
+INLINE Floats load(const Float16* from) {
+  const Words half = load_halves(from), exponent = half & 0x7c00;
+  const Words normal = ((half & 0x7fff) << 13) + ((127 - 15) << 23);
+  const Words subnormal = Words(Floats(normal + (1 << 23)) - 0x1p-14f);
+  const Words finite = exponent == 0 ? subnormal : normal;
+  return Floats((exponent == 0x7c00 ? normal | 0x7f800000 : finite) | (half >> 15 << 31));
+}
+
+#endif
+
+// `dot_bytes` adds to each lane the products of its four weights and four inputs. Inputs lie in
+// [-127, 127]. A weight is stored with `kByteOffset` added, since VNNI wants one side unsigned.
+// Elsewhere the weight's sign moves to the input, which keeps the 16-bit pair sums in range.
+#if defined(__AVX512VNNI__)
+
+constexpr int kByteOffset = 128;
+INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
+  // Given the intrinsic, GCC 12 copies the sum to another register and back around each use.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+  return sum;
+}
+
+#elif defined(__AVX512F__)
+
+constexpr int kByteOffset = 0;
+INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
+  const auto w = __m512i(weights), x = __m512i(inputs);
+  const auto flipped = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
+  const auto pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), flipped);
+  return sum + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+}
+
+#elif defined(__AVX2__)
+
+constexpr int kByteOffset = 0;
+INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
+  const auto w = __m256i(weights), x = __m256i(inputs);
+  const auto pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
+  return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+#else
+
+constexpr int kByteOffset = 0;
+INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
+  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+  const auto w = Shorts(weights), x = Shorts(inputs);
+  const auto low = [](Shorts bytes) { return ((bytes & 0xff) ^ 0x80) - 0x80; };
+  const auto pairs = Ints(low(w) * low(x) + (w >> 8) * (x >> 8));
+  return sum + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
+}
+
+#endif
+
+// Loads `count` elements, or a whole vector if there are more. The other lanes are zero.
+template <class T>
+INLINE Floats load_some(const T* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+  T padded[kLanes] = {};
+  if (count > 0) std::memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+INLINE void store_some(float* to, Floats value, int64_t count) {
+  if (count >= kLanes) return store(to, value);
+  if (count > 0) std::memcpy(to, &value, count * sizeof(float));
+}
+
+INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(kNumbers);
+}

@@ -1,0 +1,186 @@
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from specstep.ops.backend import AttentionSpec, KvPages, RaggedBatch, RmsNorm
+from specstep.ops.cpu import CpuBackend
+from specstep.ops.reference import ReferenceBackend
+from support.cpu_paths import NATIVE_PATHS, X86_PATHS, threads
+
+MAX_POSITIONS = 160
+CASES = {
+    "grouped": {"kv_head_of": (0, 0, 0, 1, 1, 1), "head_dim": 64},
+    "uneven groups": {"kv_head_of": (0, 1, 1, 1, 2), "head_dim": 80, "normed": True},
+    "tiny heads": {"kv_head_of": (0, 1), "head_dim": 2},
+    "odd size": {"kv_head_of": (0,) * 7, "head_dim": 10, "normed": True, "window": 37},
+    "short window": {"kv_head_of": (0,), "head_dim": 16, "window": 3},
+    "long window": {"kv_head_of": (0, 0), "head_dim": 128, "window": 70},
+}
+every_case = pytest.mark.parametrize("case", CASES)
+
+
+@pytest.fixture(params=NATIVE_PATHS)
+def backend(request):
+    return CpuBackend(request.param)
+
+
+def make_spec(kv_head_of, head_dim, window=None, normed=False):
+    angles = torch.rand(MAX_POSITIONS, head_dim // 2) * 6.3
+    norms = [RmsNorm(torch.rand(head_dim) + 0.5, 1e-6) if normed else None for _ in "qk"]
+    rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
+    return AttentionSpec(kv_head_of, head_dim, head_dim**-0.5, rotary, window, *norms)
+
+
+def random_rows(spec, count):
+    return torch.randn(count, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+class Cache:
+    """Shuffled pages for three sequences, full of NaN until written."""
+
+    def __init__(self, backend, spec, dtype=torch.float32, page_size=16):
+        self.backend, self.spec = backend, spec
+        count = 3 * -(-MAX_POSITIONS // page_size)
+        shape = (2, count, spec.num_kv_heads, page_size * spec.head_dim)
+        self.pages = KvPages(*torch.full(shape, torch.nan, dtype=dtype), page_size)
+        self.table = torch.randperm(count, dtype=torch.int32).view(3, -1)
+
+    def feed(self, *runs):
+        """Runs one `(first position, rows)` for each sequence, and returns each one's output."""
+        counts = [len(rows) for _, rows in runs]
+        positions = [first + i for first, rows in runs for i in range(len(rows))]
+        starts = ints([0, *accumulate(counts)])
+        batch = RaggedBatch(ints(positions), starts, self.table[: len(runs)], max(counts))
+        qkv = torch.cat([rows for _, rows in runs])
+        return self.backend.attention(qkv, self.pages, batch, self.spec).split(counts)
+
+    def feed_in_chunks(self, rows, cuts=()):
+        bounds = pairwise([0, *cuts, len(rows)])
+        return torch.cat([self.feed((start, rows[start:end]))[0] for start, end in bounds])
+
+
+@every_case
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_matches_the_reference(backend, case, dtype):
+    spec = make_spec(**CASES[case])
+    prompts = [(0, random_rows(spec, count)) for count in (141, 0, 17)]
+    later = [(first, random_rows(spec, count)) for first, count in ((141, 1), (0, 5), (17, 8))]
+    ours, reference = Cache(backend, spec, dtype), Cache(ReferenceBackend(), spec, dtype)
+    # A key within rounding of a 16-bit tie may be cached either way.
+    tolerance = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}[dtype]
+    for runs in (prompts, later):
+        assert_close(ours.feed(*runs), reference.feed(*runs), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_cache_rounds_as_pytorch_does(backend, dtype):
+    spec = make_spec((0,), 512)
+    rows = random_rows(spec, 1)
+    ties = [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 3 * 2**-25, 65519.0, 65520.0, 0.0, torch.nan]
+    values = torch.cat([torch.randn(504) * torch.logspace(-9, 6, 504), torch.tensor(ties)])
+    rows[0, -512:] = values
+    [found] = Cache(backend, spec, dtype).feed_in_chunks(rows)
+    assert_close(found, values.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
+
+
+@every_case
+def test_bits_do_not_depend_on_chunks_pages_threads_or_neighbours(backend, case):
+    spec = make_spec(**CASES[case])
+    rows = random_rows(spec, 150)
+    whole = Cache(backend, spec).feed_in_chunks(rows)
+    for cuts in (range(1, 150), range(7, 150, 7), (64, 65, 130)):
+        assert torch.equal(Cache(backend, spec).feed_in_chunks(rows, cuts), whole)
+    for page_size in (1, 5, 24, 32):
+        cache = Cache(backend, spec, page_size=page_size)
+        assert torch.equal(cache.feed_in_chunks(rows, (90, 91)), whole)
+    with threads(3):
+        _, found = Cache(backend, spec).feed((0, random_rows(spec, 9)), (0, rows))
+    assert torch.equal(found, whole)
+
+
+def test_a_head_has_the_same_bits_on_any_rank(backend):
+    spec = make_spec((0, 0, 0, 1, 1, 1), 32)
+    rows = random_rows(spec, 40)
+    whole = Cache(backend, spec).feed_in_chunks(rows)
+    share = Cache(backend, replace(spec, kv_head_of=(0, 1, 1, 1)))
+    assert torch.equal(share.feed_in_chunks(rows[:, 2 * 32 :]), whole[:, 2 * 32 :])
+
+
+@every_case
+@pytest.mark.parametrize("path", X86_PATHS[1:])
+def test_the_x86_paths_give_the_same_bits(path, case):
+    spec = make_spec(**CASES[case])
+    rows = random_rows(spec, 100)
+    found, expected = (Cache(CpuBackend(p), spec) for p in (path, X86_PATHS[0]))
+    assert torch.equal(found.feed_in_chunks(rows), expected.feed_in_chunks(rows))
+
+
+@every_case
+def test_a_nan_row_reaches_only_the_rows_that_see_it(backend, case):
+    spec = make_spec(**CASES[case])
+    rows, other = random_rows(spec, 120), random_rows(spec, 30)
+    clean, clean_other = Cache(backend, spec).feed((0, rows), (0, other))
+    rows[21] = torch.nan
+    found, found_other = Cache(backend, spec).feed((0, rows), (0, other))
+    clean[21 : 21 + (spec.window or 120)] = torch.nan
+    assert_close(found, clean, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(found_other, clean_other)
+
+
+def test_rolled_back_rows_leave_no_trace(backend):
+    spec = make_spec(**CASES["grouped"])
+    rows, cache = random_rows(spec, 23), Cache(backend, spec)
+    cache.feed_in_chunks(torch.cat([rows[:20], random_rows(spec, 8) * torch.inf]))
+    [found] = cache.feed((20, rows[20:]))
+    assert torch.equal(found, Cache(backend, spec).feed_in_chunks(rows)[20:])
+
+
+def test_padding_rows_touch_no_page(backend):
+    spec = make_spec(**CASES["grouped"])
+    cache = Cache(backend, spec)
+    batch = RaggedBatch(ints([0, 1, 0, 0]), ints([0, 2, 2, 2]), cache.table, 2)
+    backend.attention(random_rows(spec, 4), cache.pages, batch, spec)
+    assert cache.pages.values.isfinite().sum() == 2 * spec.num_kv_heads * spec.head_dim
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"positions": ints([0, 2])}, "consecutive"),
+        ({"positions": ints([-1, 0])}, "not negative"),
+        ({"positions": ints([159, 160])}, "rotary table"),
+        ({"positions": ints([15, 16])}, "page table"),
+        ({"positions": torch.arange(2)}, "positions must be"),
+        ({"positions": ints([0, 1, 2])}, "qkv must be"),
+        ({"row_starts": ints([0, 3])}, "row_starts must rise"),
+        ({"row_starts": ints([1, 2])}, "row_starts must rise"),
+        ({"row_starts": ints([0, 1, 2])}, "row_starts must be"),
+        ({"page_table": ints([[30]])}, "outside the cache"),
+        ({"page_table": ints([[-1]])}, "outside the cache"),
+        ({"page_size": 8}, "the cache holds"),
+        ({"page_size": 0}, "page_size=0"),
+        ({"values": torch.ones(1, 2, 32)}, "values must be"),
+        ({"keys": torch.ones(30, 2, 32).double()}, "not torch.float64"),
+        ({"kv_head_of": (1, 0)}, "kv_head_of"),
+        ({"head_dim": 3}, "even"),
+        ({"window": 0}, "window"),
+        ({"rotary": torch.ones(160, 4)}, "rotary must be"),
+        ({"q_norm": RmsNorm(torch.ones(3), 0.0)}, "norm of 3"),
+    ],
+)
+def test_bad_arguments_are_named_and_write_nothing(change, message):
+    backend, spec = CpuBackend(), make_spec(**CASES["tiny heads"])
+    pages = Cache(backend, spec).pages
+    arguments = [pages, RaggedBatch(ints([0, 1]), ints([0, 2]), ints([[0]]), 2), spec]
+    [field] = change
+    arguments = [replace(a, **change) if hasattr(a, field) else a for a in arguments]
+    with pytest.raises(ValueError, match=message):
+        backend.attention(random_rows(spec, 2), *arguments)
+    assert pages.keys.isnan().all()

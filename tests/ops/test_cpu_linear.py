@@ -1,0 +1,207 @@
+import psutil
+import pytest
+import torch
+from torch.testing import assert_close
+
+from specstep.ops.backend import RmsNorm
+from specstep.ops.cpu import CpuBackend
+from specstep.ops.reference import ReferenceBackend, round_to_int8
+from support.cpu_paths import NATIVE_PATHS, X86_PATHS, threads
+
+FORMATS = [
+    (torch.bfloat16, None),
+    (torch.float16, None),
+    (torch.float32, None),
+    (torch.bfloat16, "int8"),
+]
+every_format = pytest.mark.parametrize(("dtype", "quantization"), FORMATS)
+gated_or_not = pytest.mark.parametrize("gated", [False, True])
+
+
+@pytest.fixture(params=NATIVE_PATHS)
+def backend(request):
+    return CpuBackend(request.param)
+
+
+class Layer:
+    """A random layer with every option on."""
+
+    def __init__(self, outputs, inputs, dtype, quantization, gated, rows):
+        self.parts = (torch.randn(1 + gated, outputs, inputs) / inputs**0.5).to(dtype)
+        self.bias = torch.randn(1 + gated, outputs)
+        self.options = {"gated": gated, "quantization": quantization}
+        self.norm = RmsNorm(torch.rand(inputs) + 0.5, 1e-5)
+        self.x, self.residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
+
+    def run(self, backend, rows=slice(None), columns=slice(None)):
+        bias = self.bias[:, columns].flatten()
+        weight = backend.pack(list(self.parts[:, columns]), bias=bias, **self.options)
+        residual = self.residual[rows, columns]
+        return backend.linear(self.x[rows], weight, norm=self.norm, residual=residual)
+
+
+@every_format
+@gated_or_not
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 1, 1), (3, 10, 4), (15, 33, 10), (150, 70, 100)]
+)
+def test_matches_the_reference(backend, dtype, quantization, gated, rows, outputs, inputs):
+    layer = Layer(outputs, inputs, dtype, quantization, gated, rows)
+    # The reference does not round its activations.
+    tolerance = 0.1 if quantization else 1e-5
+    assert_close(layer.run(backend), layer.run(ReferenceBackend()), atol=tolerance, rtol=tolerance)
+
+
+@every_format
+def test_stacks_strided_parts_without_options(backend, dtype, quantization):
+    wide = torch.randn(60, 80).to(dtype)
+    parts = [wide[:7, :40], wide[:0, :40], wide[10:60:2, 40:], wide[:40, :3].T]
+    weight = backend.pack(parts, quantization=quantization)
+    stored = backend.embed(weight, torch.arange(35))
+    assert_close(backend.linear(torch.eye(40), weight), stored.T)
+    assert_close(stored, torch.cat(parts).float(), rtol=0, atol=0.03 if quantization else 0)
+
+
+def test_parts_of_mixed_dtypes_keep_their_values(backend):
+    parts = [torch.randn(3, 9).half(), torch.randn(2, 9).bfloat16()]
+    assert torch.equal(backend.embed(backend.pack(parts), torch.arange(5)), torch.cat(parts))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_widens_every_16_bit_value_exactly(backend, dtype):
+    matrix = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(256, 256)
+    found = backend.embed(backend.pack([matrix]), torch.arange(256))
+    assert_close(found, matrix.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_gate_is_accurate_over_its_whole_range(backend):
+    gates = torch.cat([torch.linspace(-100, 100, 2001), torch.tensor([-1e30, 1e30])]).unsqueeze(1)
+    weight = backend.pack([gates, torch.ones_like(gates)], gated=True)
+    expected = torch.nn.functional.silu(gates.double()).float().T
+    assert_close(backend.linear(torch.ones(1, 1), weight), expected, rtol=5e-7, atol=1e-25)
+
+
+@every_format
+def test_a_row_has_the_same_bits_in_any_batch(backend, dtype, quantization):
+    # Wide enough that the whole batch goes in chunks of rows and blocks of inputs.
+    inputs = 4100 if quantization else 1100
+    layer = Layer(40, inputs, dtype, quantization, gated=False, rows=270)
+    whole = layer.run(backend)
+    for count in (*range(1, 18), 29):
+        rows = slice(count, 2 * count)
+        assert torch.equal(layer.run(backend, rows=rows), whole[rows])
+
+
+@every_format
+@gated_or_not
+def test_a_column_has_the_same_bits_in_any_slice_and_on_any_threads(
+    backend, dtype, quantization, gated
+):
+    layer = Layer(1100, 70, dtype, quantization, gated, rows=5)
+    whole = layer.run(backend)
+    for columns in (slice(0, 1), slice(3, 50), slice(517, 1100), slice(9, 9)):
+        assert torch.equal(layer.run(backend, columns=columns), whole[:, columns])
+    for count in (1, 3):
+        with threads(count):
+            assert torch.equal(layer.run(backend), whole)
+
+
+@every_format
+@pytest.mark.parametrize("path", X86_PATHS[1:])
+def test_the_x86_paths_give_the_same_bits(path, dtype, quantization):
+    layer = Layer(50, 203, dtype, quantization, gated=True, rows=9)
+    assert torch.equal(layer.run(CpuBackend(path)), layer.run(CpuBackend(X86_PATHS[0])))
+
+
+@every_format
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_bad_row_shows_and_harms_no_other(backend, dtype, quantization, poison):
+    weight = backend.pack([torch.randn(20, 50).to(dtype)], quantization=quantization)
+    x = torch.randn(3, 50)
+    clean = backend.linear(x, weight)
+    x[1, 40] = poison
+    found = backend.linear(x, weight)
+    assert not found[1].isfinite().any()
+    assert torch.equal(found[::2], clean[::2])
+
+
+def test_int8_weights_are_the_references_and_closer_than_plain_rounding(backend):
+    matrix = torch.randn(64, 320) * torch.logspace(-9, 3, 64).unsqueeze(1)
+    matrix[0] = 0
+    stored = backend.embed(backend.pack([matrix], quantization="int8"), torch.arange(64))
+    # Two scales whose errors tie within rounding may be ranked either way.
+    assert (stored != round_to_int8(matrix)).float().mean() < 0.005
+    assert not stored[0].any()
+
+    groups = matrix[1:].view(-1, 32)
+    step = groups.abs().amax(1, keepdim=True) / 127
+    plain_error = (groups / step - (groups / step).round()).square().mean()
+    assert ((groups - stored[1:].view(-1, 32)) / step).square().mean() < 0.9 * plain_error
+
+
+def test_int8_is_exact_for_activations_that_need_no_rounding(backend):
+    x = torch.randint(-127, 128, (20, 4, 32)).float()
+    x[..., 7] = 127
+    x = (x * torch.tensor([[1.0], [0.25], [0.0], [-2.0]])).flatten(1)
+    weight = backend.pack([torch.randn(45, 128)], quantization="int8")
+    expected = x.double() @ backend.embed(weight, torch.arange(45)).double().T
+    assert_close(backend.linear(x, weight), expected.float(), atol=1e-3, rtol=1e-6)
+
+
+def test_int8_sums_do_not_saturate_at_the_extremes(backend):
+    signs = torch.tensor([[1.0], [-1.0]]).expand(2, 64)
+    found = backend.linear(signs, backend.pack([signs], quantization="int8"))
+    assert_close(found, signs @ signs.T)
+
+
+def test_an_int8_outlier_coarsens_only_its_own_group(backend):
+    matrix, x = torch.randn(8, 96), torch.randn(1, 96)
+    matrix[:, :32], x[0, 5] = 0, 1e4
+    found = backend.linear(x, backend.pack([matrix], quantization="int8"))
+    assert_close(found, x @ matrix.T, atol=0.2, rtol=0)
+
+
+def test_no_rows_give_no_rows(backend):
+    weight = backend.pack([torch.randn(5, 4)])
+    assert backend.linear(torch.empty(0, 4), weight).shape == (0, 5)
+    assert backend.embed(weight, torch.arange(0)).shape == (0, 4)
+
+
+def test_a_dropped_weight_frees_its_memory_and_spares_its_neighbours():
+    backend, small = CpuBackend(), torch.randn(5, 4)
+    before = backend.pack([small])
+    large = backend.pack([torch.ones(1, 4096).expand(4096, 4096)])
+    after = backend.pack([small])
+    nbytes, resident = large.nbytes, psutil.Process().memory_info().rss
+    assert nbytes == pytest.approx(4 * 4096**2, rel=0.01)
+    del large
+    assert resident - psutil.Process().memory_info().rss > 0.9 * nbytes
+    for weight in (before, after):
+        assert torch.equal(backend.embed(weight, torch.arange(5)), small)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda b, w: b.linear(torch.ones(2, 5), w), r"x must be a \[any, 4\]"),
+        (lambda b, w: b.linear(torch.ones(4), w), "x must be"),
+        (lambda b, w: b.linear(torch.ones(2, 4).double(), w), "not .* torch.float64"),
+        (lambda b, w: b.linear(torch.ones(2, 4, device="meta"), w), "on meta"),
+        (lambda b, w: b.linear(torch.ones(2, 4), w, residual=torch.ones(1, 3)), "residual"),
+        (lambda b, w: b.linear(torch.ones(2, 4), w, norm=RmsNorm(torch.ones(3), 0)), "norm of 3"),
+        (lambda b, w: b.linear(torch.ones(2, 4), torch.ones(3, 4)), "another backend"),
+        (lambda b, w: b.embed(w, torch.tensor([3])), "between 0 and 2"),
+        (lambda b, w: b.embed(w, torch.tensor([-1])), "between 0 and 2"),
+        (lambda b, w: b.embed(w, torch.tensor([1]).int()), "token_ids"),
+        (lambda b, w: b.pack([]), "same inputs"),
+        (lambda b, w: b.pack([torch.ones(2, 3), torch.ones(2, 4)]), "same inputs"),
+        (lambda b, w: b.pack([torch.ones(2, 3)], gated=True), "two parts"),
+        (lambda b, w: b.pack([torch.ones(2, 3).int()]), "not torch.int32"),
+        (lambda b, w: b.pack([torch.ones(2, 3)], bias=torch.ones(3)), "bias"),
+        (lambda b, w: b.pack([torch.ones(2, 3)], quantization="int4"), "int4"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    backend = CpuBackend()
+    with pytest.raises(ValueError, match=message):
+        call(backend, backend.pack([torch.ones(3, 4)]))
