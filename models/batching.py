@@ -97,7 +97,7 @@ def flatten_spans(
 
 
 def to_device(arrays: Sequence["array[int]"], device: torch.device) -> list[Tensor]:
-    """Makes a tensor of each int32 or int64 array, in one copy that the host does not wait for."""
+    """Makes a tensor of each int32 or int64 array, without waiting for the device."""
     if device.type == "cpu":
         return [
             torch.frombuffer(values, dtype=_DTYPES[values.typecode])
@@ -105,6 +105,11 @@ def to_device(arrays: Sequence["array[int]"], device: torch.device) -> list[Tens
             else torch.empty(0, dtype=_DTYPES[values.typecode])
             for values in arrays
         ]
+    return copy_together(arrays, device)
+
+
+def copy_together(arrays: Sequence["array[int]"], device: torch.device) -> list[Tensor]:
+    """Lays the arrays end to end, copies that buffer, and returns a view of each."""
     staged, places = bytearray(), []
     for values in arrays:
         start = len(staged)
@@ -112,11 +117,9 @@ def to_device(arrays: Sequence["array[int]"], device: torch.device) -> list[Tens
         places.append(slice(start, len(staged)))
         staged += bytes(-len(staged) % _ALIGNMENT)
     host = torch.frombuffer(staged, dtype=torch.uint8)
-    moved = (
-        host.pin_memory().to(device, non_blocking=True)
-        if device.type == "cuda"
-        else host.to(device)
-    )
+    if device.type == "cuda":
+        host = host.pin_memory()
+    moved = host.to(device, non_blocking=True)
     return [
         moved[at].view(_DTYPES[values.typecode]) for at, values in zip(places, arrays, strict=True)
     ]

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 
-import huggingface_hub
+import huggingface_hub.constants
 import psutil
 import pytest
 import torch

@@ -8,7 +8,7 @@ import torch
 
 from specstep.core.errors import RequestError, SpecstepError
 from specstep.core.feed import Feed
-from specstep.models.batching import Span, flatten_spans, group_spans
+from specstep.models.batching import Span, copy_together, flatten_spans, group_spans
 from specstep.models.engine import BoundedCache
 from support.checkpoints import EOS_ID, START_ID, tiny_checkpoint
 from support.native import assert_same_logits, fresh_logits, native_engine, random_tokens
@@ -128,6 +128,30 @@ def test_drafts_that_the_host_has_not_seen_land_in_their_rows_and_in_range():
     assert (token_ids.tolist(), logit_rows.tolist()) == ([99, 14, 20], [0, 1, 2])
     assert (batch.positions.tolist(), batch.row_starts.tolist()) == ([6, 7, 0], [0, 2, 3])
     assert (batch.page_table.tolist(), batch.max_rows) == ([[4, 2], [7, 0]], 2)
+
+
+def test_index_arrays_travel_in_one_aligned_buffer():
+    arrays = [array("i", [1, 2, 3]), array("q"), array("q", [2**40]), array("i", [-1])]
+    tensors = copy_together(arrays, torch.device("cpu"))
+    assert [tensor.tolist() for tensor in tensors] == [values.tolist() for values in arrays]
+    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == 1
+    assert all(tensor.storage_offset() * tensor.itemsize % 16 == 0 for tensor in tensors)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("trim_head", [None, 50])
+def test_a_gpu_gives_the_cpus_logits_for_drafts_that_stay_on_it(model, trim_head):
+    tokens, logits = random_tokens(21), []
+    for device in ("cpu", "cuda"):
+        engine = native_engine(model, device=device, trim_head=trim_head, kv_cache_tokens=64)
+        drafts = torch.tensor([5, 6, 7], device=device)
+        passes = [
+            [whole(0, tokens)],
+            [whole(0, tokens, drafts=drafts[:1])],
+            [whole(1, tokens, drafts=drafts, num_logits=4), whole(0, tokens, drafts=drafts)],
+        ]
+        logits.append(torch.cat([engine.forward(feeds) for feeds in passes]).cpu())
+    torch.testing.assert_close(*logits, rtol=0, atol=0.05)
 
 
 def test_a_pass_without_logits_or_without_feeds_returns_no_rows(model):
