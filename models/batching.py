@@ -68,7 +68,7 @@ def group_spans(spans: Iterable[Span], max_rows: int) -> Iterator[list[Span]]:
 def flatten_spans(
     spans: Sequence[Span], vocab_size: int, device: torch.device
 ) -> tuple[Tensor, RaggedBatch, Tensor]:
-    """Builds the token ids, batch and logit rows that `Decoder.forward` takes, without waiting."""
+    """Builds the token ids, batch and logit rows of `Decoder.hidden_states`, without waiting."""
     token_ids, logit_rows, unseen_rows = array("q"), array("q"), array("q")
     positions, row_starts, page_table = array("i"), array("i", [0]), array("i")
     table_width = max(len(span.pages) for span in spans)

@@ -47,7 +47,7 @@ class Decoder:
         ]
         *self._early_layers, self._last_layer = zip(weights.layers, caches, specs, strict=True)
 
-    def forward(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
+    def hidden_states(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
         """Runs and caches a batch.
 
         Args:
@@ -56,15 +56,8 @@ class Decoder:
             logit_rows: `[wanted]` int64, the rows whose logits are wanted; may be empty.
 
         Returns:
-            `[wanted, vocab]` float32 logits.
+            `[wanted, hidden]` float32, the input of the final norm.
         """
-        x, head = self.hidden_states(token_ids, batch, logit_rows), self.weights.head
-        if not len(x):
-            return x.new_empty((0, sum(head.split.widths)))
-        return head.apply(x, self.weights.final_norm)
-
-    def hidden_states(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
-        """Like `forward`, but returns the `[wanted, hidden]` input of the final norm."""
         x = self.weights.embedding.look_up(token_ids)
         for layer, cache, spec in self._early_layers:
             x = _finish_layer(layer, x, self._attend(layer, x, cache, batch, spec))
@@ -74,6 +67,10 @@ class Decoder:
         attended = self._attend(layer, x, cache, batch, spec).index_select(0, logit_rows)
         x = x.index_select(0, logit_rows)
         return _finish_layer(layer, x, attended) if len(x) else x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Turns `[rows, hidden]` from `hidden_states` into `[rows, vocab]` float32."""
+        return self.weights.head.apply(hidden, self.weights.final_norm)
 
     def _attend(
         self,

@@ -1,6 +1,6 @@
 """The engine that runs the native decoder over a paged cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,9 +9,9 @@ from specstep.core.errors import RequestError, SpecstepError
 from specstep.core.feed import Feed
 from specstep.models.batching import Span, flatten_spans, group_spans
 from specstep.models.decoder import Decoder
+from specstep.models.graphs import fastest_hidden_states
 from specstep.models.paged_cache import PagedCache
 from specstep.models.trimmed_head import TrimmedHead
-from specstep.ops.backend import RaggedBatch
 
 # Enough rows to keep the arithmetic busy; more would only add activations.
 _MAX_CPU_ROWS = 512
@@ -31,8 +31,7 @@ class NativeEngine:
         weight_bytes: The memory that this rank's weights hold.
         cache_tokens: The cache's capacity.
         max_rows: A pass with more rows than this runs in parts.
-        run_decoder: `decoder.forward`, or `decoder.hidden_states` under a trimmed head. It may be
-            replaced by an equivalent, such as a captured graph; its result must be a new tensor.
+        run_decoder: `decoder.hidden_states`, or its CUDA graphs.
     """
 
     def __init__(
@@ -48,9 +47,7 @@ class NativeEngine:
         self.weight_bytes = weight_bytes
         self.cache_tokens = num_pages * page_size
         self.max_rows = _MAX_CPU_ROWS if self.device.type == "cpu" else _MAX_GPU_ROWS
-        self.run_decoder: Callable[[Tensor, RaggedBatch, Tensor], Tensor] = (
-            decoder.hidden_states if trimmed_head else decoder.forward
-        )
+        self.run_decoder = fastest_hidden_states(decoder)
         self._trimmed_head = trimmed_head
 
     @property
@@ -98,8 +95,10 @@ class NativeEngine:
 
         if not any(feed.num_logits for feed in feeds):
             return torch.empty((0, self.vocab_size), dtype=torch.float32, device=self.device)
-        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return self._trimmed_head.logits(output, feeds) if self._trimmed_head else output
+        hidden = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        if self._trimmed_head:
+            return self._trimmed_head.logits(hidden, feeds)
+        return self.decoder.logits(hidden)
 
     def truncate(self, request_id: int, num_tokens: int) -> None:
         """See `ModelEngine.truncate`. It is exact, except within a page that others share."""

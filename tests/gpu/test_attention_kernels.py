@@ -1,0 +1,130 @@
+from itertools import accumulate
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from specstep.ops.backend import AttentionSpec, KvPages, RaggedBatch, RmsNorm
+from specstep.ops.gpu import attention
+from specstep.ops.gpu import backend as triton_backend
+from specstep.ops.gpu.backend import TritonBackend, assert_rows_close
+from specstep.ops.reference import ReferenceBackend
+from support.triton_device import DEVICE, gpu_or_interpreter
+
+pytestmark = [*gpu_or_interpreter, pytest.mark.filterwarnings("error:specstep")]
+
+MAX_LENGTH = 2400
+ON_GPU = DEVICE.type == "cuda"
+
+
+def make_spec(kv_head_of=(0, 0, 1), head_dim=32, window=None, normed=False):
+    angles = 6 * torch.rand(MAX_LENGTH, head_dim // 2, device=DEVICE)
+    rotary = torch.cat((angles.cos(), angles.sin()), dim=1)
+    norms = [RmsNorm(0.5 + torch.rand(head_dim, device=DEVICE), 1e-6) for _ in range(2 * normed)]
+    return AttentionSpec(kv_head_of, head_dim, head_dim**-0.5, rotary, window, *norms)
+
+
+def make_rows(spec, count):
+    return torch.randn(count, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim).to(DEVICE)
+
+
+class Layer:
+    """A cache full of NaN, with shuffled pages for three sequences."""
+
+    def __init__(self, spec, dtype, page_size=16, backend=None):
+        self.spec, self.backend = spec, backend or TritonBackend(DEVICE)
+        pages = 3 * -(-MAX_LENGTH // page_size)
+        shape = (2, 1 + pages, spec.num_kv_heads, page_size * spec.head_dim)
+        self.memory = torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
+        self.cache = KvPages(*self.memory, page_size)
+        self.table = (1 + torch.randperm(pages)).view(3, -1).int().to(DEVICE)
+
+    def run(self, *chunks, padding=0):
+        """Runs `(first position, rows)` for each sequence, and returns each one's output."""
+        counts = [len(rows) for _, rows in chunks]
+        positions = [start + row for start, rows in chunks for row in range(len(rows))]
+        batch = RaggedBatch(
+            torch.tensor(positions + [0] * padding, dtype=torch.int32, device=DEVICE),
+            torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=DEVICE),
+            self.table[: len(chunks)],
+            max(counts),
+        )
+        qkv = torch.cat([*(rows for _, rows in chunks), make_rows(self.spec, padding)])
+        return self.backend.attention(qkv, self.cache, batch, self.spec)[: sum(counts)].split(
+            counts
+        )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.bfloat16, {"kv_head_of": (0, 0, 0, 0), "head_dim": 128}),
+        (torch.float16, {"head_dim": 24, "normed": True}),
+        (torch.float32, {"head_dim": 8, "window": 20}),
+    ],
+    ids=["grouped", "normed odd heads", "window"],
+)
+def test_ragged_passes_equal_the_reference(dtype, options):
+    spec = make_spec(**options)
+    ours, theirs = Layer(spec, dtype), Layer(spec, dtype, backend=ReferenceBackend(DEVICE))
+    for layout in ([(0, 126), (0, 0), (0, 5)], [(126, 5), (0, 2), (5, 1)]):
+        chunks = [(start, make_rows(spec, count)) for start, count in layout]
+
+        actual, expected = (torch.cat(layer.run(*chunks)) for layer in (ours, theirs))
+
+        assert_rows_close(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("window", [None, 1500])
+def test_a_context_that_wraps_around_the_lanes_equals_the_reference(window):
+    spec = make_spec((0, 0), window=window)
+    ours = Layer(spec, torch.bfloat16)
+    ours.memory.normal_()
+    theirs = Layer(spec, torch.bfloat16, backend=ReferenceBackend(DEVICE))
+    theirs.memory.copy_(ours.memory)
+    theirs.table = ours.table
+    chunk = (2300, make_rows(spec, 3))
+
+    assert_rows_close(*ours.run(chunk), *theirs.run(chunk), torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "window"),
+    [(torch.bfloat16, 128, None), (torch.float16, 64, 70), (torch.float32, 16, None)],
+)
+def test_a_row_has_the_same_bits_for_any_chunks_neighbours_and_page_size(dtype, head_dim, window):
+    length = MAX_LENGTH if ON_GPU else 132
+    spec = make_spec((0, 0, 0, 1, 1, 1) if ON_GPU else (0,), head_dim, window, normed=True)
+    rows = make_rows(spec, length)
+    [whole] = Layer(spec, dtype).run((0, rows))
+
+    layer, pieces, start = Layer(spec, dtype, page_size=5), [], 0
+    for index, count in enumerate([1, 60, length - 67, 5, 1]):
+        neighbour = (index, make_rows(spec, 1))
+        pieces.append(layer.run(neighbour, (start, rows[start : start + count]))[1])
+        start += count
+
+    assert torch.equal(torch.cat(pieces), whole)
+
+
+def test_padding_touches_no_page_and_changes_no_row():
+    spec = make_spec()
+    plain, padded = Layer(spec, torch.bfloat16), Layer(spec, torch.bfloat16)
+    padded.table = plain.table
+    chunk, nothing = (0, make_rows(spec, 3)), (0, make_rows(spec, 0))
+
+    assert torch.equal(padded.run(chunk, nothing, padding=4)[0], *plain.run(chunk))
+    assert torch.equal(padded.memory.view(torch.int16), plain.memory.view(torch.int16))
+
+
+def test_broken_attention_warns_and_gives_way_to_the_reference(monkeypatch):
+    monkeypatch.setattr(attention, "attention", lambda qkv, *_: qkv.chunk(2, dim=1)[0])
+    monkeypatch.setattr(triton_backend, "_verdicts", {})
+    spec = make_spec()
+    chunk = (0, make_rows(spec, 4))
+
+    with pytest.warns(RuntimeWarning, match="attention failed the first-use check"):
+        [actual] = Layer(spec, torch.float32).run(chunk)
+
+    assert torch.equal(actual, *Layer(spec, torch.float32, 16, ReferenceBackend(DEVICE)).run(chunk))
