@@ -61,6 +61,13 @@ class Architecture:
     mlp_bias: bool
     qk_norm: bool
 
+    @property
+    def num_matrix_weights(self) -> int:
+        """The numbers in all matrices, which are nearly the whole model."""
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        rows = len(self.windows) * (attention + 3 * self.mlp_size)
+        return (rows + self.vocab_rows * (1 if self.tied else 2)) * self.hidden_size
+
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """Reads a config.

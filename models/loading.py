@@ -1,7 +1,6 @@
 """Builds an engine from a checkpoint."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,14 @@ from specstep.models.checkpoint import Checkpoint
 from specstep.models.decoder import Decoder
 from specstep.models.decoder_weights import EMBEDDING, HEAD, WeightPacker
 from specstep.models.engine import ModelEngine
-from specstep.models.memory import allocate_pages, count_pages
+from specstep.models.memory import (
+    SMALLER_WEIGHTS,
+    DoesNotFitError,
+    allocate_pages,
+    check_weights_fit,
+    count_pages,
+    explain_full_memory,
+)
 from specstep.models.native_engine import NativeEngine
 from specstep.models.options import EngineOptions
 from specstep.models.trimmed_head import TrimmedHead
@@ -38,7 +44,12 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions = _DEFAULT_OPTION
     weights = checkpoint.weights
     names = _vocabulary_names(weights, model.tied)
     special_ids = checkpoint.special_token_ids if options.trim_head else ()
-    return _build(model, weights, options, checkpoint.vocab_size, names, special_ids)
+    stored = weights.read(f"{names[0]}.weight", (model.vocab_rows, model.hidden_size)).dtype
+    try:
+        check_weights_fit(model, stored, options)
+        return _build(model, weights, options, checkpoint.vocab_size, names, special_ids)
+    except DoesNotFitError as error:
+        raise checkpoint.files.error(str(error)) from error
 
 
 def random_engine(
@@ -96,13 +107,13 @@ def _build(
 ) -> NativeEngine:
     max_seq_len = options.max_seq_len or model.max_positions
     if max_seq_len > model.max_positions:
-        raise ModelLoadError(
+        raise DoesNotFitError(
             f"max_seq_len is {max_seq_len}, but the model's limit is {model.max_positions}"
         )
     backend = select_backend(options.device)
     packer = WeightPacker(source, model, backend, options)
     trimmed_head = None
-    with _memory_advice(options, 'the weights; use quantization="int8" or more ranks'):
+    with explain_full_memory(options.device, "the weights", SMALLER_WEIGHTS):
         weights = packer.decoder(vocab_size, *vocabulary_names)
         dtype = _cache_dtype(packer.dtype, options)
         if options.trim_head and options.trim_head < vocab_size:
@@ -115,7 +126,7 @@ def _build(
     token_bytes = 2 * len(weights.layers) * kv_width * dtype.itemsize
     num_pages = count_pages(token_bytes, max_seq_len, options)
     max_seq_len = min(max_seq_len, num_pages * options.page_size)
-    with _memory_advice(options, "the KV cache; lower kv_cache_tokens or max_seq_len"):
+    with explain_full_memory(options.device, "the KV cache", "lower kv_cache_tokens"):
         caches = allocate_pages(model, kv_width, num_pages, dtype, options)
         decoder = Decoder(model, weights, caches, backend, options.communicator, max_seq_len)
     return NativeEngine(decoder, packer.nbytes, trimmed_head)
@@ -125,15 +136,3 @@ def _cache_dtype(stored: torch.dtype, options: EngineOptions) -> torch.dtype:
     if options.device.type != "cpu":
         return stored
     return torch.float16 if options.quantization else torch.float32
-
-
-@contextmanager
-def _memory_advice(options: EngineOptions, what: str) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        # PyTorch's CPU allocator raises a plain RuntimeError.
-        is_full = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if is_full or "can't allocate memory" in str(error):
-            raise ModelLoadError(f"{options.device} has too little memory for {what}") from error
-        raise

@@ -1,5 +1,7 @@
-"""Sizes and allocates the KV cache."""
+"""Fits a model's weights and KV cache into a device's memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -9,6 +11,8 @@ from specstep.core.errors import ModelLoadError
 from specstep.models.architecture import Architecture
 from specstep.models.options import EngineOptions
 from specstep.ops.backend import KvPages
+
+SMALLER_WEIGHTS = 'use quantization="int8" or a smaller model'
 
 # The rest is for activations and a second model. On a CPU the first model's untouched pages still
 # look free when the second is sized, so two shares together must leave room.
@@ -20,6 +24,10 @@ _CGROUP_LAYOUTS = (
     ("", "memory.max", "memory.current", "inactive_file"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
+
+
+class DoesNotFitError(ModelLoadError):
+    """A sound model does not fit the memory or the options. The message does not name it."""
 
 
 def cgroup_room(
@@ -57,6 +65,31 @@ def available_bytes(device: torch.device) -> int:
     return available if room is None else min(available, room)
 
 
+def check_weights_fit(model: Architecture, dtype: torch.dtype, options: EngineOptions) -> None:
+    """Refuses weights that cannot fit, since the system would kill us without saying why."""
+    itemsize = 1 if options.quantization else dtype.itemsize
+    needed = model.num_matrix_weights * itemsize // options.communicator.size
+    available = available_bytes(options.device)
+    if needed > available:
+        raise DoesNotFitError(
+            f"the weights need {needed / 1e9:.1f} GB, but {options.device} has "
+            f"{available / 1e9:.1f} GB free; {SMALLER_WEIGHTS}"
+        )
+
+
+@contextmanager
+def explain_full_memory(device: torch.device, what: str, advice: str) -> Iterator[None]:
+    """Turns a failed allocation into an error that says what to change."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # PyTorch's CPU allocator raises a plain RuntimeError.
+        is_full = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if is_full or "can't allocate memory" in str(error):
+            raise DoesNotFitError(f"{device} has too little memory for {what}; {advice}") from error
+        raise
+
+
 def count_pages(token_bytes: int, max_seq_len: int, options: EngineOptions) -> int:
     """Chooses the cache's size, the same on every rank, given what a token takes on this one."""
     page_size, communicator = options.page_size, options.communicator
@@ -66,7 +99,7 @@ def count_pages(token_bytes: int, max_seq_len: int, options: EngineOptions) -> i
         wanted = -(-options.kv_cache_tokens // page_size)
         fit = min(communicator.all_gather(available // page_bytes))
         if wanted > fit:
-            raise ModelLoadError(
+            raise DoesNotFitError(
                 f"{options.device} has free memory for a KV cache of {fit * page_size} tokens, "
                 f"not {options.kv_cache_tokens}; lower kv_cache_tokens"
             )
@@ -76,9 +109,8 @@ def count_pages(token_bytes: int, max_seq_len: int, options: EngineOptions) -> i
     share = _GPU_SHARE if options.device.type == "cuda" else _CPU_SHARE / communicator.size
     fit = min(communicator.all_gather(int(available * share) // page_bytes))
     if not fit:
-        raise ModelLoadError(
-            f"the weights leave no memory on {options.device} for a KV cache; "
-            'use quantization="int8" or a smaller model'
+        raise DoesNotFitError(
+            f"the weights leave no memory on {options.device} for a KV cache; {SMALLER_WEIGHTS}"
         )
     return min(fit, options.max_batch_size * -(-max_seq_len // page_size))
 

@@ -74,13 +74,13 @@ class TrimmedHead:
         if self._special:
             logits.index_copy_(1, self._special_ids, scores[:, first:])
 
+        normed = functional.rms_norm(hidden, norm.weight.shape, norm.weight, norm.eps)
         end = 0
         for feed in feeds:
             start, end = end, end + feed.num_logits
             own = self._own_tokens(feed) if feed.num_logits else None
             if own and (count := len(own.seen)):
-                x = functional.rms_norm(hidden[start:end], norm.weight.shape, norm.weight, norm.eps)
-                scores = functional.linear(x, own.rows[:count])
+                scores = functional.linear(normed[start:end], own.rows[:count])
                 logits[start:end].index_copy_(1, own.ids[:count], scores)
         return logits
 

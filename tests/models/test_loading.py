@@ -210,14 +210,16 @@ def test_a_bad_option_is_named(options):
 
 def test_too_little_memory_says_what_to_change(model, monkeypatch):
     assert_refused(model, "lower kv_cache_tokens", kv_cache_tokens=10**15)
-    monkeypatch.setattr(memory, "available_bytes", lambda device: 0)
-    assert_refused(model, "no memory .* smaller model")
+    monkeypatch.setattr(memory, "available_bytes", lambda device: 200_000)
+    assert_refused(model, "cannot load .*model.: the weights need .*int8")
+    assert load(model, quantization="int8").cache_tokens == 272
+    assert_refused(model, "no memory .* for a KV cache", quantization="int8", page_size=512)
 
     def run_out(*args, **kwargs):
         raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2 GiB")
 
     monkeypatch.setattr(type(select_backend(torch.device("cpu"))), "pack", run_out)
-    assert_refused(model, "too little memory for the weights.*int8")
+    assert_refused(model, "too little memory for the weights.*smaller", quantization="int8")
 
 
 def test_an_unused_cache_takes_no_memory(model):
