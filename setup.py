@@ -33,7 +33,8 @@ OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
 
 def kernel_library(name: str, path: str) -> Extension:
     """Describes one library for one instruction set. A failed build leaves the fallback."""
-    headers = [*SOURCES.glob("*.h"), *(SOURCES / name).glob("*.h")]
+    # Every library may build on the model kernels' vectors.
+    headers = {file for folder in (".", "model", name) for file in (SOURCES / folder).glob("*.h")}
     return Extension(
         f"specstep.ops._{name}_{path}",
         sources=sorted(map(str, (SOURCES / name).glob("*.cpp"))),
