@@ -9,16 +9,18 @@ from typing import Any
 import torch
 
 from specstep.core.communicator import Communicator
-from specstep.core.errors import ModelLoadError
 from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import MAX_DRAFT_LEN
 from specstep.drafter import Drafter, ModelDrafter, NGramDrafter
 from specstep.drafter.auto_drafter import AUTO_DRAFT_LEN, AutoDrafter
 from specstep.drafter.pass_cost import PassCost
+from specstep.drafter.translated_engine import TranslatedEngine
 from specstep.executor import PyExecutor
 from specstep.models import ModelEngine
 from specstep.models.checkpoint import Checkpoint
+from specstep.models.loaded_model import open_model
 from specstep.models.loading import EngineOptions, load_engine
+from specstep.pairing import find_translation
 from specstep.sampler import TorchSampler
 from specstep.settings import Settings
 
@@ -29,12 +31,14 @@ _DRAFT_HEAD_TOKENS = 16384
 def assemble(settings: Settings, communicator: Communicator) -> tuple[Checkpoint, PyExecutor]:
     """Returns the target's checkpoint and an executor that runs it."""
     device = settings.resolve_device()
-    open_checkpoint = partial(Checkpoint.open, trust_remote_code=settings.trust_remote_code)
-    target = open_checkpoint(settings.model, revision=settings.revision)
-    draft = None
+    open_checkpoint = partial(open_model, trust_remote_code=settings.trust_remote_code)
+    target = open_checkpoint(
+        settings.model, tokenizer=settings.tokenizer, revision=settings.revision
+    )
+    draft = translation = None
     if not (isinstance(settings.draft, Drafter | None) or settings.draft == "ngram"):
         draft = open_checkpoint(settings.draft, revision=settings.draft_revision)
-        _check_vocabularies(target, draft)
+        translation = find_translation(target, draft)
 
     options = EngineOptions(
         device=device,
@@ -51,6 +55,8 @@ def assemble(settings: Settings, communicator: Communicator) -> tuple[Checkpoint
     model: Drafter | None = settings.draft if isinstance(settings.draft, Drafter) else None
     if draft:
         draft_engine = load_engine(draft, _draft_options(settings, options, engine))
+        if translation:
+            draft_engine = TranslatedEngine(draft_engine, translation)
         model = ModelDrafter(draft_engine, sampler, MAX_DRAFT_LEN)
     executor = PyExecutor(
         engine,
@@ -60,15 +66,6 @@ def assemble(settings: Settings, communicator: Communicator) -> tuple[Checkpoint
         max_num_tokens=settings.max_num_tokens,
     )
     return target, executor
-
-
-def _check_vocabularies(target: Checkpoint, draft: Checkpoint) -> None:
-    vocabularies = [model.tokenizer and model.tokenizer.get_vocab() for model in (target, draft)]
-    is_comparable = all(vocabularies)
-    if target.vocab_size != draft.vocab_size or (
-        is_comparable and vocabularies[0] != vocabularies[1]
-    ):
-        raise ModelLoadError(f"the draft {draft.name} has another tokenizer than {target.name}")
 
 
 def _make_sampler(

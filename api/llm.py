@@ -17,6 +17,7 @@ from specstep.core.validation import bad_value
 from specstep.drafter import Drafter
 from specstep.driver import Driver
 from specstep.job import Job
+from specstep.model_defaults import default_sampling_params
 from specstep.outputs import RequestOutput
 from specstep.prompts import Conversation, JobBuilder, Prompt
 from specstep.settings import Settings
@@ -28,8 +29,9 @@ class LLM:
     """A target model and an optional draft. Calls from any threads share its batches.
 
     Args:
-        model: A hub name or a folder.
-        draft: A smaller model, `"ngram"`, or a `Drafter`.
+        model: A hub name, a folder, or a transformers model, which is left as it is.
+        tokenizer: Replaces the target's own: a tokenizer, or the name or folder of a model.
+        draft: A smaller model with any tokenizer, `"ngram"`, or a `Drafter`.
         draft_len: A number fixes the drafts a step. `"auto"` chooses them for speed, and also
             copies from the prompt and the output where they repeat.
         verification: `"auto"` is `"coupled"` for seeded requests and `"block"` for the rest.
@@ -58,9 +60,10 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] | torch.nn.Module,
         *,
-        draft: str | os.PathLike[str] | Drafter | None = None,
+        tokenizer: Any = None,
+        draft: str | os.PathLike[str] | torch.nn.Module | Drafter | None = None,
         draft_len: int | Literal["auto"] = "auto",
         verification: Literal["auto", "rejection", "block", "coupled"] = "auto",
         enable_mixed_sampler: bool = True,
@@ -82,6 +85,7 @@ class LLM:
     ) -> None:
         settings = Settings(
             model=model,
+            tokenizer=tokenizer,
             draft=draft,
             draft_len=draft_len,
             verification=verification,
@@ -116,6 +120,13 @@ class LLM:
     def max_seq_len(self) -> int:
         """The most tokens that a prompt and its output may have together."""
         return self._max_seq_len
+
+    def get_default_sampling_params(self, **overrides: Any) -> SamplingParams:
+        """Returns the sampling values of the target's `generation_config.json`, with overrides.
+
+        They apply only to the calls that are given them.
+        """
+        return default_sampling_params(self._checkpoint.generation_config, **overrides)
 
     def generate(
         self,

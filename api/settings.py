@@ -19,6 +19,7 @@ class Settings:
     """See `LLM` for the meaning of each field. A bad value raises `ValueError`."""
 
     model: Any
+    tokenizer: Any
     draft: Any
     draft_len: int | Literal["auto"]
     verification: Literal["auto", "rejection", "block", "coupled"]
@@ -40,9 +41,14 @@ class Settings:
     progress: Callable[[str, int, int], None] | None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.model, str | os.PathLike):
-            raise bad_value("model", self.model, "a hub name or a folder")
-        if not isinstance(self.draft, str | os.PathLike | Drafter | None):
+        if not isinstance(self.model, str | os.PathLike | torch.nn.Module):
+            raise bad_value("model", self.model, "a hub name, a folder or a transformers model")
+        is_tokenizer = hasattr(self.tokenizer, "added_tokens_decoder")
+        if not (is_tokenizer or isinstance(self.tokenizer, str | os.PathLike | None)):
+            raise bad_value(
+                "tokenizer", self.tokenizer, "a transformers tokenizer or a model's name"
+            )
+        if not isinstance(self.draft, str | os.PathLike | torch.nn.Module | Drafter | None):
             raise bad_value("draft", self.draft, 'a model, "ngram" or a Drafter')
         if self.draft_len != "auto":
             check_int('draft_len, if not "auto",', self.draft_len, 0, MAX_DRAFT_LEN)

@@ -11,6 +11,7 @@ from specstep.models.checkpoint import Checkpoint
 from specstep.models.decoder import Decoder
 from specstep.models.decoder_weights import EMBEDDING, HEAD, WeightPacker
 from specstep.models.engine import ModelEngine
+from specstep.models.loaded_model import LoadedModel
 from specstep.models.memory import (
     SMALLER_WEIGHTS,
     DoesNotFitError,
@@ -78,6 +79,8 @@ def _native_architecture(checkpoint: Checkpoint, options: EngineOptions) -> Arch
     if options.backend == "transformers":
         return None
     try:
+        if isinstance(checkpoint, LoadedModel):
+            raise NotNativeError("a model object")
         if checkpoint.trust_remote_code and "auto_map" in checkpoint.config:
             raise NotNativeError("a model that brings its own code")
         return Architecture.from_config(checkpoint.config)

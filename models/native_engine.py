@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from specstep.core.errors import RequestError, SpecstepError
+from specstep.core.errors import SpecstepError
 from specstep.core.feed import Feed
 from specstep.models.batching import Span, flatten_spans, group_spans
 from specstep.models.decoder import Decoder
+from specstep.models.feed_checks import check_feeds, drafts_on_device
 from specstep.models.graphs import fastest_hidden_states
 from specstep.models.paged_cache import PagedCache
 from specstep.models.trimmed_head import TrimmedHead
@@ -77,10 +78,7 @@ class NativeEngine:
             RequestError: A sequence is too long or has an id out of range. Nothing has changed.
             SpecstepError: The cache has no room. Nothing has changed.
         """
-        if len({feed.request_id for feed in feeds}) < len(feeds):
-            raise ValueError("a pass cannot have two feeds with the same request_id")
-        for feed in feeds:
-            self._check(feed)
+        check_feeds(self, feeds)
         if not self.cache.reserve(feeds):
             raise SpecstepError(
                 f"the KV cache of {self.cache_tokens} tokens has no room for this pass; "
@@ -112,40 +110,12 @@ class NativeEngine:
         if self._trimmed_head:
             self._trimmed_head.free(request_id)
 
-    def _check(self, feed: Feed) -> None:
-        """Refuses a feed that would take a kernel outside its tensors."""
-        length, cached = feed.length, self.cache.num_cached(feed.request_id)
-        if length > self.max_seq_len:
-            raise RequestError(
-                f"request {feed.request_id} has {length} tokens, "
-                f"more than the limit of {self.max_seq_len}"
-            )
-        if not 0 <= feed.num_tokens <= len(feed.tokens):
-            raise ValueError(f"num_tokens is {feed.num_tokens}, with {len(feed.tokens)} tokens")
-        if not 0 <= feed.num_logits <= length - cached:
-            raise ValueError(
-                f"request {feed.request_id} wants logits for {feed.num_logits} of {length} tokens, "
-                f"but {cached} are cached; truncate it first"
-            )
-        known = feed.tokens[cached : feed.num_tokens] if _on_device(feed) else feed.missing(cached)
-        if known and not 0 <= min(known) <= max(known) < self.vocab_size:
-            token = next(token for token in known if not 0 <= token < self.vocab_size)
-            raise RequestError(
-                f"request {feed.request_id} has the token id {token}, "
-                f"outside the vocabulary of {self.vocab_size}"
-            )
-
     def _missing(self, feed: Feed) -> Span:
         sequence = self.cache.sequences[feed.request_id]
         cached = sequence.num_cached
-        if not _on_device(feed):
+        if not drafts_on_device(feed):
             return Span(cached, feed.missing(cached), None, feed.num_logits, sequence.pages)
         assert isinstance(feed.drafts, Tensor)
         unseen = feed.drafts[max(cached - feed.num_tokens, 0) :]
         known = feed.tokens[cached : feed.num_tokens]
         return Span(cached, known, unseen, feed.num_logits, sequence.pages)
-
-
-def _on_device(feed: Feed) -> bool:
-    """Says whether reading the feed's drafts would mean waiting for a device."""
-    return isinstance(feed.drafts, Tensor) and not feed.drafts.is_cpu

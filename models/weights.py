@@ -22,6 +22,16 @@ _DIGEST_BLOCKS = 4
 _DIGEST_BLOCK_BYTES = 16384
 
 
+def digest_tensor(tensor: Tensor) -> str:
+    """Hashes a tensor's type, shape and bytes: all of a small one, samples of a large one."""
+    data = tensor.reshape(-1).view(torch.uint8)
+    digest = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    stride = max(len(data) // _DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES)
+    for start in range(0, len(data), stride):
+        digest.update(data[start : start + _DIGEST_BLOCK_BYTES].cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
 class WeightSource(Protocol):
     """Tensors by their names in a transformers checkpoint."""
 
@@ -73,14 +83,8 @@ class SafetensorsWeights(Mapping[str, Tensor]):
         return tensor.float() if tensor.dtype == torch.float64 else tensor
 
     def digest(self, name: str) -> str:
-        """Hashes a tensor's type, shape and bytes: all of a small one, samples of a large one."""
-        tensor = self[name]
-        data = tensor.reshape(-1).view(torch.uint8).numpy()
-        digest = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
-        stride = max(len(data) // _DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES)
-        for start in range(0, len(data), stride):
-            digest.update(data[start : start + _DIGEST_BLOCK_BYTES].tobytes())
-        return digest.hexdigest()
+        """Hashes one of the tensors."""
+        return digest_tensor(self[name])
 
     def _find_shards(self) -> list[Path]:
         files = self._files

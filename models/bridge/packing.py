@@ -1,0 +1,156 @@
+"""Puts a model's matrices in a backend's layout, without changing the code that uses them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from specstep.models.options import EngineOptions
+from specstep.ops.backend import Backend, PackedWeight
+
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+
+
+@dataclass(eq=False)
+class PackedMatrix:
+    """Stands in for a layer's weight.
+
+    Products and look-ups go to the backend. For any other use the matrix is unpacked, once.
+
+    Attributes:
+        shape: `[outputs, inputs]`, or the reverse if `transposed`.
+    """
+
+    backend: Backend
+    packed: PackedWeight
+    shape: torch.Size
+    transposed: bool
+
+    dtype = torch.float32
+
+    @property
+    def device(self) -> torch.device:
+        """Where the matrix lives."""
+        return self.backend.device
+
+    @cached_property
+    def dense(self) -> Tensor:
+        """The matrix as a float32 tensor."""
+        rows = self.look_up(torch.arange(self.shape[self.transposed], device=self.device))
+        return rows.T if self.transposed else rows
+
+    def project(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Maps `[..., inputs]` to `[..., outputs]`."""
+        out = self.backend.linear(x.reshape(-1, x.shape[-1]).float().contiguous(), self.packed)
+        return (out if bias is None else out.add_(bias)).view(*x.shape[:-1], out.shape[-1])
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        """Returns `[..., inputs]`, the rows for `[...]` ids."""
+        rows = self.backend.embed(self.packed, ids.flatten().long().contiguous())
+        return rows.view(*ids.shape, rows.shape[-1])
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        match args:
+            case (x, PackedMatrix(transposed=False) as weight, *rest):
+                if function is functional.linear:
+                    return weight.project(x, *rest, **(kwargs or {}))
+                if function is functional.embedding:
+                    return weight.look_up(x)
+            case (x, PackedMatrix() as weight) if function in _MATMULS:
+                return weight.project(x)
+            case (bias, x, PackedMatrix(transposed=True) as weight):
+                if function is torch.addmm and not kwargs:
+                    return weight.project(x, bias)
+        named = {name: _unpacked(value) for name, value in (kwargs or {}).items()}
+        return function(*map(_unpacked, args), **named)
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(Tensor, name) or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.dense, name)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.dense[index]
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return self.dense @ other
+
+
+def pack_model(model: nn.Module, backend: Backend, options: EngineOptions) -> int:
+    """Packs linear layers, experts and a tied embedding, and makes all else float32 on the device.
+
+    The modules are changed, but not the tensors that they held.
+
+    Returns:
+        The bytes that the weights now take.
+    """
+    modules = list(model.modules())
+    # Embeddings come last, to find the output layer that they are tied to.
+    modules.sort(key=lambda module: isinstance(module, nn.Embedding))
+    packer = _Packer(backend, options)
+    for done, module in enumerate(modules, 1):
+        packer.convert(module)
+        if options.progress:
+            options.progress(done, len(modules))
+    return packer.nbytes
+
+
+class _Packer:
+    def __init__(self, backend: Backend, options: EngineOptions) -> None:
+        self.nbytes = 0
+        self._backend = backend
+        self._quantization = options.quantization
+        # By the id of a parameter. All were alive together, so no two have the same.
+        self._packed: dict[int, PackedMatrix] = {}
+
+    def convert(self, module: nn.Module) -> None:
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            replacement = self._replacement(module, name, parameter)
+            delattr(module, name)
+            setattr(module, name, replacement)
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, self._moved(buffer))
+
+    def _replacement(self, module: nn.Module, name: str, parameter: Tensor) -> Any:
+        if name == "weight" and id(parameter) in self._packed:
+            return self._packed[id(parameter)]
+        if name == "weight" and isinstance(module, nn.Linear | Conv1D):
+            matrix = self._pack(parameter, isinstance(module, Conv1D))
+            self._packed[id(parameter)] = matrix
+            return matrix
+        # transformers stacks a mixture's experts, and marks their module with this attribute.
+        if parameter.dim() == 3 and hasattr(module, "is_transposed"):
+            return [self._pack(expert, bool(module.is_transposed)) for expert in parameter]
+        moved = self._moved(parameter)
+        self.nbytes += moved.nbytes
+        return nn.Parameter(moved, requires_grad=False)
+
+    def _pack(self, weight: Tensor, transposed: bool) -> PackedMatrix:
+        matrix = weight.detach().float() if weight.dtype == torch.float64 else weight.detach()
+        part = matrix.T.contiguous() if transposed else matrix
+        packed = self._backend.pack([part], quantization=self._quantization)
+        self.nbytes += packed.nbytes
+        return PackedMatrix(self._backend, packed, weight.shape, transposed)
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        """Copies a tensor, so that the file that it may be mapped from can leave memory."""
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        return tensor.detach().to(self._backend.device, dtype, copy=True)
+
+
+def _unpacked(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_unpacked, value))
+    return value.dense if isinstance(value, PackedMatrix) else value

@@ -1,0 +1,129 @@
+"""Gets a transformers model that is ours to change, or says why there is none."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.utils import logging
+
+from specstep.models.checkpoint import Checkpoint
+from specstep.models.files import one_line
+from specstep.models.loaded_model import LoadedModel
+from specstep.models.weights import FLOAT_DTYPES
+
+_LIMIT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_NO_LIMIT = 2**20
+
+
+def read_model(checkpoint: Checkpoint) -> Any:
+    """Returns a causal model in evaluation mode. It may share tensors with a user's, not modules."""
+    if reason := _refusal(checkpoint):
+        raise checkpoint.files.error(reason)
+    with quiet_transformers():
+        is_loaded = isinstance(checkpoint, LoadedModel)
+        model = _twin(checkpoint) if is_loaded else _from_files(checkpoint)
+        # Only the plain loop over experts takes packed matrices.
+        model.set_experts_implementation("eager")
+        if model.config._attn_implementation not in ("sdpa", "eager"):
+            model.set_attn_implementation("eager")
+    return model.eval()
+
+
+def context_limit(config: Any) -> int:
+    """Returns the longest sequence whose cached tokens stay valid."""
+    config = config.get_text_config(decoder=True)
+    limits = (getattr(config, name, None) for name in _LIMIT_NAMES)
+    limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), _NO_LIMIT)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Beyond this, every earlier position turns by another angle.
+        return min(limit, rope.get("original_max_position_embeddings", limit))
+    return limit
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Silences progress bars, and advice that is about calling a model oneself."""
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def _refusal(checkpoint: Checkpoint) -> str | None:
+    config = checkpoint.config
+    family, classes = config.get("model_type"), str(config.get("architectures"))
+    if config.get("is_encoder_decoder"):
+        return "it is an encoder-decoder model; only causal language models can run"
+    if "ForMaskedLM" in classes:
+        return "it is a masked language model; only causal language models can run"
+    if config.get("quantization_config"):
+        return 'its weights are stored quantised; use the original ones with quantization="int8"'
+    if isinstance(checkpoint, LoadedModel) or (
+        checkpoint.trust_remote_code and "auto_map" in config
+    ):
+        return None
+    is_known = isinstance(family, str) and family in CONFIG_MAPPING
+    if not is_known and "auto_map" in config:
+        return "it brings its own code, which runs only with trust_remote_code=True"
+    if not is_known:
+        return f"transformers does not know the model type {family!r}"
+    if CONFIG_MAPPING[family] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return f"the model type {family!r} is not a causal language model"
+    if not checkpoint.trust_remote_code and _names_hub_kernel(config):
+        return "its config names a kernel on the hub, which runs only with trust_remote_code=True"
+    return None
+
+
+def _names_hub_kernel(value: Any, key: str = "") -> bool:
+    if isinstance(value, dict):
+        return any(_names_hub_kernel(item, f"{key}.{name}") for name, item in value.items())
+    return "implementation" in key and "/" in str(value)
+
+
+def _from_files(checkpoint: Checkpoint) -> Any:
+    files, weights = checkpoint.files, checkpoint.weights
+    # The config's own dtype can be narrower than the weights', which would round them.
+    dtype = max(weights.values(), key=torch.numel, default=torch.empty(0)).dtype
+    has_hub_code = files.commit and checkpoint.trust_remote_code and "auto_map" in checkpoint.config
+    try:
+        with files.clean_folder() as folder:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                checkpoint.name if has_hub_code else folder,
+                revision=files.commit if has_hub_code else None,
+                dtype=dtype if dtype in FLOAT_DTYPES else torch.float32,
+                trust_remote_code=checkpoint.trust_remote_code,
+                use_safetensors=True,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
+    except Exception as error:  # A config is checked by whatever code first uses it.
+        raise files.error(f"transformers cannot build it: {one_line(error)}") from error
+    if report["missing_keys"]:
+        raise files.error(f"its weights lack the tensor {min(report['missing_keys'])}")
+    if report["mismatched_keys"]:
+        name, stored, implied = min(report["mismatched_keys"])
+        raise files.error(
+            f"{name} has the shape {list(stored)}, but config.json implies {list(implied)}"
+        )
+    return model
+
+
+def _twin(checkpoint: Any) -> Any:
+    """Copies the modules of a user's model, and shares its tensors."""
+    model = checkpoint.model
+    tensors = [*model.parameters(), *model.buffers()]
+    if any(tensor.is_meta for tensor in tensors):
+        raise checkpoint.files.error("some of its weights are not in memory (on the meta device)")
+    try:
+        return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
+    except Exception as error:  # Users hang all sorts of things on their modules.
+        raise checkpoint.files.error(f"its modules cannot be copied: {one_line(error)}") from error

@@ -1,0 +1,131 @@
+"""Runs passes of a transformers model, in the fastest way that gives its own logits."""
+
+import enum
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specstep.core.feed import Feed
+from specstep.models.bridge.cache import BatchCache
+from specstep.models.bridge.mamba2 import install_scan
+from specstep.models.bridge.state import Row, SequenceState
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+# A pass has about this many rows of arithmetic to spare while it reads the weights.
+_FREE_ROWS = 12
+
+
+class Mode(enum.Enum):
+    """How a model is run, from the fastest way down."""
+
+    BATCHED = "requests share passes"
+    SINGLY = "each request has its own pass"
+    UNCACHED = "each pass runs a request's whole sequence again"
+
+
+class Runner:
+    """Calls a causal model.
+
+    Attributes:
+        mode: How; see `probe.choose_mode`.
+        vocab_size: The width of the logits that it returns.
+    """
+
+    def __init__(self, model: Any, device: torch.device, vocab_size: int) -> None:
+        self.mode = Mode.BATCHED
+        self.vocab_size = vocab_size
+        self._model, self._device = model, device
+        self._arguments = inspect.signature(model.forward).parameters
+        self._cache: BatchCache | None = None
+
+    def whole(self, tokens: Sequence[int], num_logits: int) -> Tensor:
+        """Returns the last `[num_logits, vocab]` logits of a sequence, without any cache."""
+        return self._call([list(tokens)], num_logits, use_cache=False)[0]
+
+    def run(self, feeds: Sequence[Feed], states: Sequence[SequenceState]) -> Tensor:
+        """Brings each state up to its feed, and returns `[sum of num_logits, vocab]` logits."""
+        rows = {
+            index: Row(state, feed.missing(state.length), feed.num_tokens, feed.num_logits)
+            for index, (feed, state) in enumerate(zip(feeds, states, strict=True))
+            if feed.length > state.length
+        }
+        logits = {-1: torch.empty((0, self.vocab_size), dtype=torch.float32, device=self._device)}
+        if self.mode is Mode.UNCACHED:
+            for index, row in rows.items():
+                if row.num_logits:
+                    logits[index] = self.whole(feeds[index].missing(0), row.num_logits)
+        else:
+            for group in self._groups(rows):
+                logits.update(zip(group, self._pass([rows[i] for i in group]), strict=True))
+        for row in rows.values():
+            row.state.length += len(row.tokens)
+            row.state.settle(row.num_settled)
+        return torch.cat([logits[index] for index in sorted(logits)])
+
+    def _groups(self, rows: dict[int, Row]) -> Iterator[list[int]]:
+        """Puts rows together for as long as their padding costs less than another pass."""
+        group: list[int] = []
+        for index in sorted(rows, key=lambda index: len(rows[index].tokens)):
+            width = len(rows[index].tokens)
+            padding = sum(width - len(rows[other].tokens) for other in group)
+            if group and (self.mode is Mode.SINGLY or padding > _FREE_ROWS + len(group)):
+                yield group
+                group = []
+            group.append(index)
+        if group:
+            yield group
+
+    def _pass(self, rows: list[Row]) -> list[Tensor]:
+        if self._cache is None:
+            self._cache = self._new_cache()
+        cache = self._cache
+        name = next((name for name in _CACHE_ARGUMENTS if name in self._arguments), "cache")
+        cache.show(rows)
+        width = cache.width
+        first = min(len(row.tokens) - max(row.num_logits, 1) for row in rows)
+        ids = [row.tokens + row.tokens[-1:] * (width - len(row.tokens)) for row in rows]
+        try:
+            extras = {name: cache, **self._padding(cache)}
+            logits = self._call(ids, width - first, use_cache=True, **extras)
+        finally:
+            cache.show(())
+        return [
+            own[: len(row.tokens) - first][len(row.tokens) - first - row.num_logits :]
+            for row, own in zip(rows, logits, strict=True)
+        ]
+
+    def _padding(self, cache: BatchCache) -> dict[str, Tensor]:
+        """Tells the model where each row's real tokens are."""
+        if len(cache.rows) == 1:
+            return {}
+        device = self._device
+        sizes = [(row.state.length, len(row.tokens)) for row in cache.rows]
+        pasts, counts = torch.tensor(sizes, device=device).split(1, dim=1)
+        arguments = {}
+        if "position_ids" in self._arguments:
+            steps = torch.arange(cache.width, device=device).minimum(counts - 1)
+            arguments["position_ids"] = pasts + steps
+        if not all(cache.is_linear):
+            columns = torch.arange(-cache.past, cache.width, device=device)
+            arguments["attention_mask"] = (columns >= -pasts).long()
+        return arguments
+
+    def _new_cache(self) -> BatchCache:
+        names = {type(module).__module__ for module in self._model.modules()}
+        sources = [sys.modules[name] for name in names if name.startswith("transformers.")]
+        for source in sources:
+            install_scan(source)
+        has_mamba1 = any(hasattr(source, "mamba_selective_scan") for source in sources)
+        return BatchCache(self._model.config, scans_from_zero=has_mamba1)
+
+    @torch.no_grad()
+    def _call(self, ids: list[list[int]], num_logits: int, **arguments: Any) -> Tensor:
+        if "logits_to_keep" in self._arguments:
+            arguments["logits_to_keep"] = num_logits
+        input_ids = torch.tensor(ids, device=self._device)
+        logits = self._model(input_ids=input_ids, return_dict=True, **arguments).logits
+        return logits[:, -num_logits:, : self.vocab_size].float()

@@ -1,0 +1,152 @@
+"""The engine for any causal model that transformers can run."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from specstep.core.feed import Feed
+from specstep.models.bridge.packing import pack_model
+from specstep.models.bridge.probe import PROBE_LENGTH, choose_mode
+from specstep.models.bridge.reading import context_limit, quiet_transformers, read_model
+from specstep.models.bridge.runner import Mode, Runner
+from specstep.models.bridge.state import SequenceState
+from specstep.models.checkpoint import Checkpoint
+from specstep.models.feed_checks import check_feeds
+from specstep.models.files import one_line
+from specstep.models.memory import DoesNotFitError, count_pages, explain_full_memory
+from specstep.models.options import EngineOptions
+from specstep.ops.backend import Backend
+from specstep.ops.select import select_backend
+
+# A small difference in an input that is rounded to 8 or 16 bits can become a whole step.
+_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
+
+
+class TransformersEngine:
+    """A `ModelEngine` and `BoundedCache` over a transformers model. `load_engine` makes one.
+
+    Each rank holds and runs the whole model.
+
+    Attributes:
+        runner: Calls the model.
+        vocab_size: The width of the logits.
+        max_seq_len: The longest sequence.
+        device: Where the weights, the cache and the logits live.
+        kernels: The name of the backend that runs the linear layers.
+        weight_bytes: The memory that the weights hold.
+        cache_tokens: The most tokens that requests may reserve together.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        backend: Backend,
+        weight_bytes: int,
+        max_seq_len: int,
+        cache_tokens: int,
+    ) -> None:
+        self.runner = runner
+        self.vocab_size = runner.vocab_size
+        self.max_seq_len = min(max_seq_len, cache_tokens)
+        self.device = backend.device
+        self.kernels = backend.name
+        self.weight_bytes = weight_bytes
+        self.cache_tokens = cache_tokens
+        self._states: dict[int, SequenceState] = {}
+        self._reserved: dict[int, int] = {}
+
+    @property
+    def cache_usage(self) -> float:
+        """See `BoundedCache.cache_usage`."""
+        return sum(self._reserved.values()) / self.cache_tokens
+
+    def num_cached(self, request_id: int) -> int:
+        """See `ModelEngine.num_cached`."""
+        return self._states[request_id].length if request_id in self._states else 0
+
+    def reserve(self, feed: Feed, num_extra: int = 0) -> bool:
+        """See `BoundedCache.reserve`. No prefixes are shared."""
+        held = self._reserved.get(feed.request_id, 0)
+        wanted = max(min(feed.length + num_extra, self.max_seq_len), held)
+        total = sum(self._reserved.values()) + wanted - held
+        if feed.length > self.max_seq_len or total > self.cache_tokens:
+            return False
+        self._reserved[feed.request_id] = wanted
+        return True
+
+    def forward(self, feeds: Sequence[Feed]) -> Tensor:
+        """See `ModelEngine.forward`. If the model raises, the pass's requests are forgotten.
+
+        Raises:
+            RequestError: A sequence is too long or has an id out of range. Nothing has changed.
+        """
+        check_feeds(self, feeds)
+        states = [self._states.setdefault(feed.request_id, SequenceState()) for feed in feeds]
+        try:
+            return self.runner.run(feeds, states)
+        except BaseException:
+            for feed in feeds:
+                del self._states[feed.request_id]
+            raise
+
+    def truncate(self, request_id: int, num_tokens: int) -> None:
+        """See `ModelEngine.truncate`.
+
+        It is exact for tokens that were fed as drafts. Further back, a sliding window or a
+        recurrent state forgets the whole sequence.
+        """
+        if request_id in self._states:
+            self._states[request_id].truncate(num_tokens)
+        if request_id in self._reserved:
+            self._reserved[request_id] = self.num_cached(request_id)
+
+    def free(self, request_id: int) -> None:
+        """See `ModelEngine.free`."""
+        self._states.pop(request_id, None)
+        self._reserved.pop(request_id, None)
+
+
+def load_transformers_engine(checkpoint: Checkpoint, options: EngineOptions) -> TransformersEngine:
+    """Loads a causal model through transformers, and checks that it rolls back exactly.
+
+    Raises:
+        ModelLoadError: The model cannot be read or run, or does not fit the options or the memory.
+    """
+    try:
+        return _build(read_model(checkpoint), checkpoint, options)
+    except DoesNotFitError as error:
+        raise checkpoint.files.error(str(error)) from error
+
+
+def _build(model: Any, checkpoint: Checkpoint, options: EngineOptions) -> TransformersEngine:
+    limit = context_limit(model.config)
+    max_seq_len = options.max_seq_len or limit
+    if max_seq_len > limit:
+        raise DoesNotFitError(f"max_seq_len is {max_seq_len}, but the model's limit is {limit}")
+    backend = select_backend(options.device)
+    with explain_full_memory(options.device, "the weights", 'use quantization="int8"'):
+        weight_bytes = pack_model(model, backend, options)
+    runner = Runner(model, backend.device, checkpoint.vocab_size)
+    token_bytes = _probe(runner, checkpoint, options, limit)
+    cache_tokens = count_pages(token_bytes, max_seq_len, options) * options.page_size
+    return TransformersEngine(runner, backend, weight_bytes, max_seq_len, cache_tokens)
+
+
+def _probe(runner: Runner, checkpoint: Checkpoint, options: EngineOptions, limit: int) -> int:
+    """Sets the runner's mode, and returns the bytes of cache that a token takes."""
+    if limit < PROBE_LENGTH:
+        runner.mode = Mode.UNCACHED
+        return 0
+    rounds = options.quantization or options.device.type != "cpu"
+    try:
+        with quiet_transformers():
+            token_bytes = choose_mode(runner, _ROUNDED_TOLERANCE if rounds else _TOLERANCE)
+    except Exception as error:  # This is the first time that the model's own code runs.
+        raise checkpoint.files.error(f"it cannot run: {one_line(error)}") from error
+    if runner.mode is Mode.UNCACHED:
+        logging.getLogger("specstep").warning(
+            "%r cannot roll its state back, so %s", checkpoint.name, runner.mode.value
+        )
+    return token_bytes
