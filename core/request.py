@@ -227,6 +227,7 @@ class LlmRequest:
             self._add_token(tokens[kept], max_seq_len)
             kept += 1
         self.py_result.logprobs.extend(logprobs[:kept])
+        self.context_chunk = None
         self.py_num_accepted_draft_tokens = min(kept, num_accepted)
         self.speculation += SpeculationStats(num_drafts, self.py_num_accepted_draft_tokens, 1)
         return kept

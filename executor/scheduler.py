@@ -108,7 +108,6 @@ class Scheduler:
         limits = self._limits
         has_own_length = request.sampling_params.draft_len is not None
         request.clear_drafts()
-        request.context_chunk = None
         request.max_drafts = limits.max_draft_len if has_own_length else limits.draft_len
         room = request.room_for_drafts(limits.max_seq_len)
         while room and not self._reserve(request, room):
