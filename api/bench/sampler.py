@@ -1,14 +1,23 @@
 """Times one verification step of the sampler against the usual sorting one."""
 
+import itertools
 import math
+import statistics
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+import rich.table
 import torch
 from torch import Tensor
 
+from specstep.core.request import LlmRequest, ScheduledRequests
 from specstep.core.sampling_params import SamplingParams
 from specstep.ops.sampling import rules, select_sampling_kernels
-from specstep.ops.sampling.interface import Entry, Filters, Rule, Table
+from specstep.ops.sampling.interface import Drafts, Entry, Rule, Table
+from specstep.sampler.strategy import filters_of
+from specstep.sampler.torch_sampler import TorchSampler
 
 VOCAB_SIZES = (49_152, 151_936)
 BATCH_SIZES = (1, 8, 64)
@@ -69,14 +78,15 @@ def make_inputs(
 ) -> Inputs:
     """Draws the drafts, with the sampling kernels of the logits' device."""
     device, rows = draft_logits.device, draft_logits.flatten(end_dim=1)
-    filters = Filters(
-        1 / (params.temperature or 1), top_p=params.top_p or 1, top_k=params.top_k or 0
-    )
-    rule = Rule.GREEDY if params.is_greedy else Rule.REJECTION
+    filters, rule = filters_of(params), _rule(params)
     table = Table.pack([Entry(filters, row, rule, stream=row) for row in range(len(rows))], device)
     key = torch.randint(2**62, (1,), generator=generator, device=device)
     tokens = select_sampling_kernels(device).draw(rows, table, key, 0).tokens
     return Inputs(target_logits, draft_logits, tokens.view(draft_logits.shape[:2]), params)
+
+
+def _rule(params: SamplingParams) -> Rule:
+    return Rule.GREEDY if params.is_greedy else Rule.REJECTION
 
 
 def _sorting_probs(logits: Tensor, params: SamplingParams) -> Tensor:
@@ -110,3 +120,141 @@ def baseline_verify(inputs: Inputs, generator: torch.Generator) -> tuple[Tensor,
     next_q = rules.row_at(q, kept.clamp(max=NUM_DRAFTS - 1)) * (kept < NUM_DRAFTS)[:, None]
     weights = rules.residual(rules.row_at(p, kept), next_q)
     return kept, torch.multinomial(weights, 1, generator=generator)[:, 0]
+
+
+# A step is called untimed, to choose its input, and returns the work to time.
+Step = Callable[[Inputs], Callable[[], object]]
+
+
+class _SamplerStep:
+    """A step through `TorchSampler`, on requests that live on from one step to the next."""
+
+    def __init__(self, batch: int, params: SamplingParams) -> None:
+        self._sampler = TorchSampler(TorchSampler.Args(max_seq_len=2**30))
+        self._requests = [LlmRequest(index, [0], params) for index in range(batch)]
+
+    def __call__(self, inputs: Inputs) -> Callable[[], None]:
+        for index, request in enumerate(self._requests):
+            request.py_draft_tokens = inputs.draft_tokens[index]
+            request.py_draft_logits = inputs.draft_logits[index]
+        scheduled = ScheduledRequests(generation_requests=self._requests)
+        sampler, outputs = self._sampler, {"logits": inputs.target_logits.flatten(end_dim=1)}
+        return lambda: sampler.update_requests(sampler.sample_async(scheduled, outputs))
+
+    def acceptance(self) -> float:
+        """The share that passed of the drafts that were put to the test."""
+        sources = [s for request in self._requests for s in request.py_result.token_sources]
+        return sources.count("accepted") / (len(sources) - sources.count("bonus"))
+
+
+def _kernel_step(inputs: Inputs) -> Callable[[], Tensor]:
+    logits, params = inputs.target_logits.flatten(end_dim=1), inputs.params
+    entries = [
+        Entry(
+            filters_of(params),
+            first_row=index * (NUM_DRAFTS + 1),
+            rule=_rule(params),
+            stream=index,
+            num_drafts=NUM_DRAFTS,
+            first_draft=index * NUM_DRAFTS,
+            draft_stride=rows.stride(0),
+            draft_address=rows.data_ptr(),
+        )
+        for index, rows in enumerate(inputs.draft_logits)
+    ]
+    kernels, table = select_sampling_kernels(logits.device), Table.pack(entries, logits.device)
+    drafts = Drafts(inputs.draft_tokens.flatten(), NUM_DRAFTS, list(inputs.draft_logits))
+    key = torch.tensor([int(inputs.draft_tokens.sum())], device=logits.device)
+    return lambda: kernels.verify(logits, table, key, drafts)
+
+
+def _milliseconds(step: Step, pool: list[Inputs], seconds: float) -> float:
+    """Averages over the pool, since a step's time depends on how many of its drafts pass.
+
+    Returns:
+        The median of such averages, from as many passes as fit in `seconds`, and at least one.
+    """
+    passes: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while not passes or time.perf_counter() < deadline:
+        total = 0.0
+        for inputs in pool:
+            work, start = step(inputs), time.perf_counter()
+            work()
+            total += time.perf_counter() - start
+        passes.append(1000 * total / len(pool))
+    return statistics.median(passes)
+
+
+def _measure(whole: Inputs, batch: int, seconds: float) -> dict[str, float]:
+    """Times one case on successive batches of `whole`."""
+    tensors = (whole.target_logits, whole.draft_logits, whole.draft_tokens)
+    parts = zip(*(tensor.split(batch) for tensor in tensors), strict=True)
+    pool = [Inputs(*part, params=whole.params) for part in parts]
+    sampler, generator = _SamplerStep(batch, whole.params), torch.Generator()
+    sampler(pool[0])()
+    return {
+        "sampler_ms": _milliseconds(sampler, pool, seconds),
+        "kernel_ms": _milliseconds(_kernel_step, pool, seconds),
+        "amax_ms": _milliseconds(lambda x: lambda: x.target_logits.amax(dim=-1), pool, seconds),
+        "baseline_ms": _milliseconds(
+            lambda x: lambda: baseline_verify(x, generator), pool[:1], seconds
+        ),
+        "acceptance": sampler.acceptance(),
+    }
+
+
+def run_sampler_benchmark(quick: bool = False) -> dict[str, Any]:
+    """Times rejection sampling of `NUM_DRAFTS` drafts a request on the CPU.
+
+    Args:
+        quick: Takes only the smaller vocabulary and batches, and fewer repeats.
+
+    Returns:
+        Plain data. Each of its `"cases"` has the milliseconds for a step through `TorchSampler`,
+        for its kernel alone, for the baseline, and for `torch.amax` of the target's logits alone.
+        `"speedup"` and `"times_amax"` compare the first of those with the last two.
+    """
+    vocabs, batches = (VOCAB_SIZES[:1], BATCH_SIZES[:2]) if quick else (VOCAB_SIZES, BATCH_SIZES)
+    generator, cases = torch.Generator().manual_seed(0), []
+    for vocab, shape in itertools.product(vocabs, SHAPES):
+        logits = make_logits(max(batches), vocab, shape, generator)
+        for options, params in OPTIONS.items():
+            whole = make_inputs(*logits, params, generator)
+            for batch in batches:
+                case = {"vocab": vocab, "logits": shape, "options": options, "batch": batch}
+                times = _measure(whole, batch, 0.02 if quick else 0.1)
+                times["speedup"] = times["baseline_ms"] / times["sampler_ms"]
+                times["times_amax"] = times["sampler_ms"] / times["amax_ms"]
+                cases.append(case | times)
+    return {
+        "kernels": select_sampling_kernels(generator.device).name,
+        "threads": torch.get_num_threads(),
+        "drafts": NUM_DRAFTS,
+        "cases": cases,
+    }
+
+
+_COLUMNS = {
+    "Vocab": "{vocab:,}",
+    "Logits": "{logits}",
+    "Options": "{options}",
+    "Batch": "{batch}",
+    "Accepted": "{acceptance:.0%}",
+    "Sorting": "{baseline_ms:.2f}",
+    "Sampler": "{sampler_ms:.2f}",
+    "Kernel": "{kernel_ms:.2f}",
+    "Speedup": "{speedup:.1f}x",
+    "/ amax": "{times_amax:.1f}x",
+}
+
+
+def render(result: dict[str, Any]) -> rich.table.Table:
+    """Lays out the result of `run_sampler_benchmark`."""
+    title = "Sampler: ms a step, {drafts} drafts a request, {kernels}, {threads} threads"
+    table = rich.table.Table(title=title.format(**result), box=None, padding=(0, 1, 0, 0))
+    for name in _COLUMNS:
+        table.add_column(name, justify="left" if name in ("Logits", "Options") else "right")
+    for case in result["cases"]:
+        table.add_row(*(cell.format(**case) for cell in _COLUMNS.values()))
+    return table
