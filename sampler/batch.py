@@ -81,7 +81,7 @@ class Batch:
         self._draft_logits = [self._checked_draft_logits(slot) for slot in self.slots]
 
     def edited_logits(self) -> Tensor:
-        """Applies each request's options to a copy of the target's rows, if any has such options."""
+        """Returns the target's rows after the requests' options: a copy, if any changes them."""
         editing = [slot for slot in self.slots if slot.plan.edits(slot.request)]
         if not editing:
             return self.raw_logits

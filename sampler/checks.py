@@ -41,7 +41,7 @@ def check_rows(
     vocab: int | str = "vocab",
     device: torch.device | None = None,
 ) -> Tensor:
-    """Returns `[rows, vocab]` logits or probabilities as the kernels take them, copied if need be."""
+    """Returns `[rows, vocab]` values as the kernels take them, copied only if need be."""
     tensor = check_tensor(name, value, (rows, vocab), device)
     if tensor.is_meta or not tensor.shape[1]:
         raise ValueError(f"{name} must hold a value for at least one token")

@@ -18,7 +18,6 @@ from specstep.ops.sampling.interface import (
     to_device,
 )
 from specstep.sampler.batch import Batch, Slot
-from specstep.sampler.plan import RequestPlan
 from specstep.sampler.strategy import NO_FILTERS
 
 
@@ -64,16 +63,12 @@ def _score(
 
 
 def _entries(slot: Slot, is_processed: bool) -> list[Entry]:
-    filters = slot.plan.filters if is_processed and _has_filters(slot.plan) else NO_FILTERS
+    params = slot.plan.params
+    # At temperature 0 the pick comes before any filter, which keeps the values informative.
+    is_cut_to_one = params.temperature != 0 and (params.top_k == 1 or params.top_p == 0)
+    is_filtered = is_processed and (is_cut_to_one or not params.is_greedy)
+    filters = slot.plan.filters if is_filtered else NO_FILTERS
     return [Entry(filters, row) for row in range(slot.rows.start, slot.rows.stop)]
-
-
-def _has_filters(plan: RequestPlan) -> bool:
-    """At temperature 0 the pick comes before any filter, and the values stay informative."""
-    params = plan.params
-    return params.temperature != 0 and (
-        not params.is_greedy or params.top_k == 1 or params.top_p == 0
-    )
 
 
 def score_outputs(

@@ -29,6 +29,7 @@ class RequestPlan:
         rule: How the request is verified.
         filters: Those that give its tokens' distribution.
         needs_key: Whether it draws from the global generator.
+        own_stream: Its stream if it does not.
         may_edit: False if no option will ever change its rows.
     """
 
@@ -38,11 +39,11 @@ class RequestPlan:
         self.rule = Rule.GREEDY if params.is_greedy else RULES[verification][is_seeded]
         self.filters = filters_of(params)
         self.needs_key = not (params.is_greedy or is_seeded)
+        self.own_stream = request.sample_index % 2**32
         self.may_edit = has_edits(request)
         self._draw_filters = NO_FILTERS if params.is_greedy else self.filters
         self._flags = Flag.SEEDED if is_seeded else 0
         self._seed = (params.seed or 0) % 2**64
-        self._sample_index = request.sample_index % 2**32
         self._editor: RowEditor | None = None
 
     def entry(self, first_row: int, stream: int, position: int, *drafts: int) -> Entry:
@@ -50,11 +51,10 @@ class RequestPlan:
 
         Args:
             first_row: Its first row of the logits.
-            stream: Sets it apart from the others that use the call's key, if it has no seed.
+            stream: Sets it apart from the others that use its key.
             position: The number of its tokens.
             *drafts: The fields of `Entry` from `num_drafts` on.
         """
-        stream = stream if self.needs_key else self._sample_index
         head = (self._draw_filters, first_row, self.rule, self._flags, self._seed)
         return Entry(*head, stream, position, *drafts)
 

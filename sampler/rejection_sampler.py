@@ -1,5 +1,6 @@
 """Rejection sampling on tensors alone, for loops in vLLM's style."""
 
+import itertools
 import warnings
 from collections.abc import Mapping
 
@@ -107,15 +108,17 @@ def _plan(
     else:
         draft_rows = list(draft_probs.float().log().contiguous().split(counts))
 
-    entries, first = [], 0
+    entries, first, streams = [], 0, itertools.count()
     for index, (count, params, rows) in enumerate(zip(counts, all_params, draft_rows, strict=True)):
         filters, rule, flags = NO_FILTERS, Rule.GREEDY, Flag.NO_BONUS | Flag.FINAL_DRAFTS
-        seed, stream = 0, index
+        seed = stream = 0
         if count and not params.is_greedy:
             filters, rule = filters_of(params), Rule.REJECTION
             if generator := generators.get(index):
                 flags |= Flag.SEEDED
-                seed, stream = int(draw_key(generator, device)) % 2**64, 0
+                seed = int(draw_key(generator, device)) % 2**64
+            else:
+                stream = next(streams)
         place = () if rows is None else (rows.stride(0), rows.data_ptr())
         entries.append(Entry(filters, first, rule, flags, seed, stream, 0, count, first, *place))
         first += count

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from specstep.core.communicator import Communicator
+from specstep.core.communicator import Communicator, as_communicator
 from specstep.core.request import LlmRequest, ScheduledRequests
 from specstep.core.sampling_params import MAX_DRAFT_LEN
 from specstep.core.validation import bad_value, check_choice, check_int
@@ -16,6 +16,7 @@ from specstep.ops.sampling import select_sampling_kernels
 from specstep.ops.sampling.interface import DraftSample, Entry, Rule, SamplingKernels, Table
 from specstep.sampler.batch import Batch
 from specstep.sampler.checks import check_rows, check_tensor
+from specstep.sampler.guard import RankGuard
 from specstep.sampler.logprobs import score_outputs, score_prompt, to_host
 from specstep.sampler.plan import RULES, RequestPlan, Verification
 from specstep.sampler.randomness import (
@@ -33,7 +34,10 @@ class TorchSampler:
 
     Args:
         args: Its settings.
-        communicator: The ranks that run this sampler in lockstep.
+        communicator: The ranks that run this sampler in lockstep: an mpi4py communicator, or an
+            object with specstep's `Communicator` calls. Making the sampler and every step are
+            then collective calls, in which the ranks compare results and adopt rank 0's.
+        strict_ranks: Raises `RankError` instead when the ranks disagree.
     """
 
     @dataclass(frozen=True, kw_only=True)
@@ -71,16 +75,20 @@ class TorchSampler:
             check_seed("random_seed", self.random_seed)
             check_choice("verification", self.verification, RULES)
 
-    def __init__(self, args: Args, communicator: Communicator | None = None) -> None:
+    def __init__(
+        self, args: Args, communicator: Communicator | Any = None, *, strict_ranks: bool = False
+    ) -> None:
         self.args = args
         self.communicator = communicator
         self._generator = GlobalGenerator(int(args.random_seed))
+        ranks = as_communicator(communicator)
+        self.guard = RankGuard(ranks, self._generator, strict_ranks) if ranks.size > 1 else None
         self._plans: WeakKeyDictionary[LlmRequest, RequestPlan] = WeakKeyDictionary()
         self._kernels: dict[torch.device, SamplingKernels] = {}
         self._draft_table: tuple[list[Entry], Table] | None = None
         # Coupled requests without a seed must meet their drafts' noise again when verified.
         self._round_key: Tensor | None = None
-        self._round_streams: dict[int, int] = {}
+        self._round_streams: dict[RequestPlan, int] = {}
 
     @property
     def enable_mixed_sampler(self) -> bool:
@@ -91,6 +99,11 @@ class TorchSampler:
     def max_seq_len(self) -> int:
         """See `Args`."""
         return self.args.max_seq_len
+
+    @property
+    def rank_mismatches(self) -> int:
+        """The times that the ranks have disagreed."""
+        return self.guard.mismatches if self.guard else 0
 
     def get_generator(self, device: torch.device | str) -> torch.Generator:
         """Returns the generator of all draws without a seed, made on `device` at first use."""
@@ -128,14 +141,24 @@ class TorchSampler:
             for row in editing:
                 plans[row].edit(requests[row], logits[row : row + 1], drafts[row].long(), step)
 
-        key, streams = self._noise(plans if drawn else (), len(plans), device)
+        key, streams = (
+            self._noise(plans, device) if drawn else (unused_key(device), [0] * len(plans))
+        )
         entries = [
             plan.entry(row, streams[row], len(requests[row].tokens))
             for row, plan in enumerate(plans)
         ]
         if not drawn:
             entries = [entry._replace(rule=Rule.GREEDY) for entry in entries]
-        return self._kernels_on(device).draw(logits, self._pack_drafts(entries, device), key, step)
+        drew = self._kernels_on(device).draw(logits, self._pack_drafts(entries, device), key, step)
+        if self.guard:
+            self.guard.agree_on_draws(requests, drew.tokens)
+        return drew
+
+    def agree_on_drafts(self, scheduled_requests: ScheduledRequests) -> None:
+        """Gives every rank rank 0's drafts. Call it before a pass that the ranks share."""
+        if self.guard:
+            self.guard.agree_on_drafts(scheduled_requests.all_requests())
 
     def sample_async(
         self, scheduled_requests: ScheduledRequests, model_outputs: Mapping[str, Any]
@@ -193,6 +216,8 @@ class TorchSampler:
         """The step's one wait for the device."""
         if state.outcomes is None:
             state.outcomes = state.read_outcomes()
+            if self.guard:
+                state.outcomes = self.guard.agree_on_outcomes(state.requests, state.outcomes)
         return state.outcomes
 
     def _apply(self, request: LlmRequest, outcome: Outcome, state: SampleState) -> int:
@@ -212,7 +237,7 @@ class TorchSampler:
 
     def _verify(self, kernels: SamplingKernels, batch: Batch, state: SampleState) -> None:
         plans = [slot.plan for slot in batch.slots]
-        key, streams = self._noise(plans, len(plans), batch.raw_logits.device)
+        key, streams = self._noise(plans, batch.raw_logits.device)
         self._end_round()
         logits = batch.edited_logits()
         table, drafts = batch.pack(streams)
@@ -240,19 +265,21 @@ class TorchSampler:
             self._kernels[device] = select_sampling_kernels(device)
         return self._kernels[device]
 
-    def _noise(
-        self, drawing: Sequence[RequestPlan], count: int, device: torch.device
-    ) -> tuple[Tensor, Sequence[int]]:
-        """Returns a call's key, and a stream for each of its `count` requests."""
-        if not any(plan.needs_key for plan in drawing):
-            return unused_key(device), range(count)
+    def _noise(self, plans: list[RequestPlan], device: torch.device) -> tuple[Tensor, list[int]]:
+        """Returns a call's key, and each request's stream.
+
+        Only the requests that use the key are numbered, so the others have no effect on them.
+        """
+        keyed = [plan for plan in plans if plan.needs_key]
+        if not keyed:
+            return unused_key(device), [plan.own_stream for plan in plans]
         generator = self._generator.on(device)
-        if self.args.verification != "coupled":
-            return draw_key(generator, device), range(count)
-        if self._round_key is None:
-            self._round_key = draw_key(generator, device)
+        if self._round_key is None or self.args.verification != "coupled":
+            self._round_key, self._round_streams = draw_key(generator, device), {}
         streams = self._round_streams
-        return self._round_key, [streams.setdefault(id(plan), len(streams)) for plan in drawing]
+        for plan in keyed:
+            streams.setdefault(plan, len(streams))
+        return self._round_key, [streams.get(plan, plan.own_stream) for plan in plans]
 
     def _end_round(self) -> None:
         self._round_key, self._round_streams = None, {}
