@@ -147,7 +147,8 @@ class _SamplerStep:
         return sources.count("accepted") / (len(sources) - sources.count("bonus"))
 
 
-def _kernel_step(inputs: Inputs) -> Callable[[], Tensor]:
+def kernel_step(inputs: Inputs) -> Callable[[], Tensor]:
+    """Returns a call of the verifying kernel alone, with its table already on the device."""
     logits, params = inputs.target_logits.flatten(end_dim=1), inputs.params
     entries = [
         Entry(
@@ -195,7 +196,7 @@ def _measure(whole: Inputs, batch: int, seconds: float) -> dict[str, float]:
     sampler(pool[0])()
     return {
         "sampler_ms": _milliseconds(sampler, pool, seconds),
-        "kernel_ms": _milliseconds(_kernel_step, pool, seconds),
+        "kernel_ms": _milliseconds(kernel_step, pool, seconds),
         "amax_ms": _milliseconds(lambda x: lambda: x.target_logits.amax(dim=-1), pool, seconds),
         "baseline_ms": _milliseconds(
             lambda x: lambda: baseline_verify(x, generator), pool[:1], seconds
