@@ -3,6 +3,7 @@
 import dataclasses
 import secrets
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -28,8 +29,15 @@ from specstep.settings import Settings
 _DRAFT_HEAD_TOKENS = 16384
 
 
-def assemble(settings: Settings, communicator: Communicator) -> tuple[Checkpoint, PyExecutor]:
-    """Returns the target's checkpoint and an executor that runs it."""
+def assemble(
+    settings: Settings,
+    communicator: Communicator,
+    check_models: Callable[[Checkpoint, Checkpoint | None], None] | None = None,
+) -> tuple[Checkpoint, PyExecutor]:
+    """Returns the target's checkpoint and an executor that runs it.
+
+    `check_models` is given the target and the draft before their weights are loaded.
+    """
     device = settings.resolve_device()
     open_checkpoint = partial(open_model, trust_remote_code=settings.trust_remote_code)
     target = open_checkpoint(
@@ -39,6 +47,8 @@ def assemble(settings: Settings, communicator: Communicator) -> tuple[Checkpoint
     if not (isinstance(settings.draft, Drafter | None) or settings.draft == "ngram"):
         draft = open_checkpoint(settings.draft, revision=settings.draft_revision)
         translation = find_translation(target, draft)
+    if check_models:
+        check_models(target, draft)
 
     options = EngineOptions(
         device=device,
@@ -81,7 +91,10 @@ def _make_sampler(
         random_seed=communicator.broadcast(seed),
         verification=settings.verification,
     )
-    return TorchSampler(args)
+    sampler = TorchSampler(args, communicator, strict_ranks=settings.strict_ranks)
+    if sampler.guard:
+        sampler.guard.compares_each_draft = True
+    return sampler
 
 
 def _draft_options(settings: Settings, target: EngineOptions, engine: Any) -> EngineOptions:

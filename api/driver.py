@@ -2,11 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
-from specstep.core.errors import SpecstepError
+from specstep.core.errors import RankError, SpecstepError
 from specstep.executor import PyExecutor
 from specstep.job import Job
+from specstep.outputs import RequestOutput
 
 logger = logging.getLogger("specstep")
 
@@ -29,6 +30,28 @@ class Driver:
         self._is_closed = False
         self._background: threading.Thread | None = None
         self._background_jobs: set[Job] = set()
+
+    @property
+    def failure(self) -> RankError | None:
+        """Why no job can ever run again, if a rank has been lost. A server should then exit."""
+        return None
+
+    def raise_failure(self) -> None:
+        """Raises `failure`, if there is one."""
+        if failure := self.failure:
+            raise RankError(*failure.args)
+
+    def follow(self) -> None:
+        """On ranks 1 and up, runs whatever rank 0 submits, until rank 0 shuts down.
+
+        It is for programs in which only rank 0 gets requests. On rank 0 it returns at once.
+        """
+
+    def take_parts(self, job: Job) -> Iterator[RequestOutput]:
+        """Yields a job's unread parts, or raises the `failure` that ended it."""
+        if any(request.error for request in job.requests):
+            self.raise_failure()
+        return job.take_parts()
 
     def submit(self, jobs: Iterable[Job]) -> None:
         """Queues jobs, which all join the same step."""
@@ -86,13 +109,19 @@ class Driver:
         arrivals, aborts = self._arrivals, self._aborts
         self._arrivals, self._aborts = [], []
         for job in arrivals:
-            for request in job.requests:
-                self.executor.add_request(request)
-                self._jobs[request.request_id] = job
-        for job in aborts:
+            self._begin(job)
+        self._abort_now(aborts)
+
+    def _begin(self, job: Job) -> None:
+        for request in job.requests:
+            self.executor.add_request(request)
+            self._jobs[request.request_id] = job
+
+    def _abort_now(self, jobs: list[Job]) -> None:
+        for job in jobs:
             for request in job.requests:
                 self.executor.abort(request.request_id)
-        self._publish(aborts)
+        self._publish(jobs)
 
     def _step(self) -> None:
         try:

@@ -9,8 +9,6 @@ from typing import Any, Literal, Self, TypeAlias
 
 import torch
 
-from specstep.assembly import assemble
-from specstep.core.communicator import SingleRank
 from specstep.core.errors import RequestError, SpecstepError
 from specstep.core.sampling_params import SamplingParams
 from specstep.core.validation import bad_value
@@ -20,6 +18,7 @@ from specstep.job import Job
 from specstep.model_defaults import default_sampling_params
 from specstep.outputs import RequestOutput
 from specstep.prompts import Conversation, JobBuilder, Prompt
+from specstep.ranks.startup import start
 from specstep.settings import Settings
 
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
@@ -39,7 +38,9 @@ class LLM:
         quantization: `"int8"` quantises the target. Otherwise its weights stay as stored.
         draft_quantization: `"auto"` makes the draft as cheap as pays on the device; `None` leaves
             it as stored.
-        tensor_parallel_size: The number of ranks.
+        tensor_parallel_size: The number of ranks that the target is split over. Under `mpirun`
+            it is all of them unless it is 1; otherwise a number above 1 starts the other ranks.
+        strict_ranks: Ranks that disagree raise `RankError`, instead of adopting rank 0's values.
         random_seed: Seeds the requests that have no seed. With one, a script repeats exactly.
         device: `"auto"` is a GPU if there is one.
         max_seq_len: The context limit; by default the model's, or what the cache can hold.
@@ -56,6 +57,7 @@ class LLM:
     Raises:
         ValueError: An argument is bad.
         ModelLoadError: A model cannot be loaded, or the two cannot be paired.
+        RankError: The ranks differ, or one of them has failed.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class LLM:
         quantization: Literal["int8"] | None = None,
         draft_quantization: Literal["auto", "int8"] | None = "auto",
         tensor_parallel_size: int | None = None,
+        strict_ranks: bool = False,
         random_seed: int | None = None,
         device: str | torch.device = "auto",
         max_seq_len: int | None = None,
@@ -93,6 +96,7 @@ class LLM:
             quantization=quantization,
             draft_quantization=draft_quantization,
             tensor_parallel_size=tensor_parallel_size,
+            strict_ranks=strict_ranks,
             random_seed=random_seed,
             device=device,
             max_seq_len=max_seq_len,
@@ -106,10 +110,9 @@ class LLM:
             trust_remote_code=trust_remote_code,
             progress=progress,
         )
-        self._checkpoint, executor = assemble(settings, SingleRank())
-        self._max_seq_len = executor.max_seq_len
-        builder = JobBuilder(self._checkpoint, executor, enable_prefix_caching)
-        self._parts: tuple[JobBuilder, Driver] | None = (builder, Driver(executor))
+        self._checkpoint, builder, driver = start(settings)
+        self._max_seq_len = driver.executor.max_seq_len
+        self._parts: tuple[JobBuilder, Driver] | None = (builder, driver)
 
     @property
     def tokenizer(self) -> Any:
@@ -157,7 +160,7 @@ class LLM:
                 driver.run_until(job.has_parts)
         finally:
             driver.abort(jobs)
-        return [result for job in jobs for result in job.take_parts()]
+        return [result for job in jobs for result in driver.take_parts(job)]
 
     def chat(
         self,
@@ -260,7 +263,7 @@ class LLM:
             driver.submit([job])
             while not job.is_finished or job.has_parts():
                 driver.run_until(lambda: job.is_finished or job.has_parts())
-                yield from job.take_parts()
+                yield from driver.take_parts(job)
         finally:
             driver.abort([job])
 
@@ -277,7 +280,7 @@ class LLM:
             while True:
                 await has_parts.wait()
                 has_parts.clear()
-                for part in job.take_parts():
+                for part in driver.take_parts(job):
                     yield part
                     if part.finished:
                         return

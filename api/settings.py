@@ -27,6 +27,7 @@ class Settings:
     quantization: Literal["int8"] | None
     draft_quantization: Literal["auto", "int8"] | None
     tensor_parallel_size: int | None
+    strict_ranks: bool
     random_seed: int | None
     device: str | torch.device
     max_seq_len: int | None
@@ -58,6 +59,7 @@ class Settings:
         check_choice("backend", self.backend, ("auto", "native", "transformers"))
         for name in ("enable_mixed_sampler", "enable_prefix_caching", "trust_remote_code"):
             check_choice(name, getattr(self, name), (False, True))
+        check_choice("strict_ranks", self.strict_ranks, (False, True))
         for name in _COUNTS:
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), 1)

@@ -1,9 +1,12 @@
 """How ranks talk to each other."""
 
+import weakref
 from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
+
+from specstep.core.validation import bad_value
 
 T = TypeVar("T")
 
@@ -46,3 +49,22 @@ class SingleRank:
     def gather_columns(self, part: Tensor, widths: Sequence[int]) -> Tensor:
         """Returns `part`."""
         return part
+
+
+def as_communicator(value: Any) -> Communicator:
+    """Accepts a `Communicator`, `None` for one rank, or an mpi4py communicator, which it copies."""
+    if hasattr(value, "all_gather"):
+        return value
+    if value is not None and not hasattr(value, "Idup"):
+        raise bad_value("communicator", value, "an mpi4py communicator or a Communicator")
+    if value is None or value.Get_size() == 1:
+        return SingleRank()
+    from specstep.core.ranks.group import RankGroup
+    from specstep.core.ranks.link import default_timeout
+    from specstep.core.ranks.mpi_link import MpiLink
+
+    timeout = default_timeout()
+    link = MpiLink(value, timeout)
+    group = RankGroup(link, timeout)
+    weakref.finalize(group, link.close, "").atexit = False  # At exit, the link knows the cause.
+    return group

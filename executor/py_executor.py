@@ -107,6 +107,7 @@ class PyExecutor:
             if not requests:
                 return self._refuse_unschedulable()
             self._draft(scheduled)
+            self.sampler.agree_on_drafts(scheduled)
             logits = self.engine.forward([request.feed() for request in requests])
             state = self.sampler.sample_async(scheduled, {"logits": logits})
             self.sampler.update_requests(state)
@@ -143,6 +144,7 @@ class PyExecutor:
         if isinstance(self.drafter, AutoDrafter) and scheduled.generation_requests:
             self.drafter.learn(scheduled)
         self.stats.record(scheduled.generation_requests)
+        self.stats.rank_mismatches = self.sampler.rank_mismatches
 
     def _forget_refused(self, requests: list[LlmRequest]) -> None:
         """Rolls the target back. A drafter does the same for itself when it next drafts."""

@@ -15,12 +15,14 @@ class ExecutorStats:
         drafts: Times that a request had drafts checked.
         drafted: Draft tokens checked, by their position in the draft.
         accepted: Draft tokens kept, by their position in the draft.
+        rank_mismatches: Times that the ranks disagreed, and adopted rank 0's values.
     """
 
     steps: int = 0
     drafts: int = 0
     drafted: Counter[int] = field(default_factory=Counter)
     accepted: Counter[int] = field(default_factory=Counter)
+    rank_mismatches: int = 0
 
     def record(self, requests: list[LlmRequest]) -> None:
         """Counts one step."""

@@ -1,6 +1,7 @@
 """The one generator behind every draw without a seed."""
 
 import functools
+import zlib
 
 import torch
 from torch import Tensor
@@ -40,6 +41,26 @@ class GlobalGenerator:
             self._generator = torch.Generator(device).manual_seed(self._seed)
         check_device("the logits, like the sampler's generator,", device, self._generator.device)
         return self._generator
+
+    def digest(self) -> int:
+        """Returns a number that differs where the coming draws would. It waits for no device."""
+        if self._generator is None:
+            return self._seed
+        return zlib.crc32(self._generator.get_state().numpy().data)
+
+    def snapshot(self) -> tuple[int, str, Tensor | None]:
+        """Returns the seed, the kind of device and the state, for another rank to `restore`."""
+        if self._generator is None:
+            return self._seed, "cpu", None
+        return self._seed, self._generator.device.type, self._generator.get_state()
+
+    def restore(self, snapshot: tuple[int, str, Tensor | None]) -> None:
+        """Goes on from a snapshot."""
+        self._seed, device_type, state = snapshot
+        if state is None:
+            self._generator = None
+        else:
+            self.on(torch.device(device_type)).set_state(state)
 
     def reseed(self, seed: int) -> None:
         """Starts again from `seed`."""

@@ -1,0 +1,265 @@
+"""The driver of an `LLM` on several ranks: requests arrive and are aborted in the same step."""
+
+import dataclasses
+import hashlib
+import pickle
+import signal
+import sys
+import threading
+import time
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from specstep.core.errors import RankError, RequestError
+from specstep.core.ranks.group import RankGroup, RankLeftError
+from specstep.driver import Driver
+from specstep.executor import PyExecutor
+from specstep.job import Job
+from specstep.prompts import JobBuilder
+from specstep.ranks.shipping import describe_unsendable, pack
+
+_UNSENDABLE = "the logits_processor"
+_RETRY_SECONDS = 0.005
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others before each step.
+
+    Attributes:
+        offers: The keys of its jobs that have not begun; `None` from a rank that follows.
+        withdrawn: The places among `offers` of jobs that were aborted.
+        aborts: The places, among the requests that have begun, of those to abort.
+        is_stalled: Whether it expects no more jobs that could match the other ranks'.
+    """
+
+    offers: list[bytes] | None
+    withdrawn: list[int]
+    aborts: list[int]
+    is_stalled: bool
+
+
+class LockstepDriver(Driver):
+    """Begins a job once every rank has it, in rank 0's order.
+
+    Ranks that run the same script each submit their own jobs. These are matched by content, so
+    threads and event loops may submit them in any order. Ranks that `follow` are sent rank 0's.
+
+    A step that raises on any rank ends the `LLM` on all, since their caches may then differ.
+
+    Args:
+        executor: This rank's share of the models.
+        group: The ranks.
+        builder: Rebuilds rank 0's jobs.
+        has_followers: Whether the other ranks are known to follow.
+    """
+
+    def __init__(
+        self, executor: PyExecutor, group: RankGroup, builder: JobBuilder, has_followers: bool
+    ) -> None:
+        super().__init__(executor)
+        self.group = group
+        self._builder = builder
+        self._has_followers = has_followers
+        self._is_follower = False
+        self._offers: dict[Job, bytes] = {}
+        self._aborted: set[Job] = set()
+        self._stalled_since: float | None = None
+        weakref.finalize(self, _leave, group)
+
+    @property
+    def failure(self) -> RankError | None:
+        """See `Driver.failure`."""
+        return self.group.failure
+
+    def submit(self, jobs: Iterable[Job]) -> None:
+        """See `Driver.submit`. A job that cannot be sent to followers raises `RequestError`."""
+        jobs = list(jobs)
+        self.raise_failure()
+        for job in jobs:
+            if self._has_followers and job.submission.params.logits_processor:
+                pack(_UNSENDABLE, job.submission)
+        super().submit(jobs)
+
+    def follow(self) -> None:
+        """See `Driver.follow`."""
+        if self.group.rank == 0:
+            return
+        self._is_follower = True
+        try:
+            with _leaving_interrupts_to_rank_0():
+                while True:
+                    self._step()
+        except RankLeftError:
+            pass
+
+    def close(self) -> None:
+        """Aborts every job and leaves the group, without waiting for the other ranks to."""
+        super().close()
+        self._end_all_jobs(None)
+        # Ranks that wait in the same script should know why this one leaves its `with` block.
+        error = None if self._has_followers else sys.exception()
+        self.group.close(error if isinstance(error, Exception) else None)
+
+    def _can_step(self) -> bool:
+        is_free = not (self._is_stepping or self._is_closed)
+        return super()._can_step() or (is_free and bool(self._offers))
+
+    def _read_inbox(self) -> None:
+        """Leaves the inbox until the ranks next meet."""
+
+    def _step(self) -> None:
+        try:
+            reports = self.group.all_gather(self._report())
+            with self.group.promptly():
+                has_changed = self._apply(reports)
+                if self.executor.has_requests:
+                    super()._step()
+                elif not has_changed:
+                    self._stall(reports)
+                    return
+            self._stalled_since = None
+        except BaseException as error:
+            self.group.close(error)
+            self._end_all_jobs(str(self.failure))
+            if not (isinstance(error, RankLeftError) and self._is_background()):
+                raise
+
+    def _is_background(self) -> bool:
+        return threading.current_thread() is self._background
+
+    def _report(self) -> _Report:
+        if self._is_follower:
+            return _Report(None, [], [], is_stalled=True)
+        with self._changed:
+            arrivals, aborts = self._arrivals, self._aborts
+            self._arrivals, self._aborts = [], []
+        self._offers.update((job, _key(job)) for job in arrivals)
+        self._aborted = {job for job in (*self._aborted, *aborts) if not job.is_finished}
+        withdrawn = _places(self._offers, self._aborted)
+        aborted = _places(self._jobs.values(), self._aborted)
+        return _Report(list(self._offers.values()), withdrawn, aborted, self._is_stalled())
+
+    def _is_stalled(self) -> bool:
+        if self._stalled_since is None:
+            return False
+        current = threading.current_thread()
+        is_only_caller = all(t.daemon or t is current for t in threading.enumerate())
+        return is_only_caller or time.monotonic() - self._stalled_since > self.group.timeout
+
+    def _stall(self, reports: list[_Report]) -> None:
+        """Waits for other threads' jobs, since none that the ranks have now are the same."""
+        if all(report.is_stalled for report in reports):
+            raise RankError(
+                "the ranks were given different prompts or sampling parameters; "
+                "every rank must make the same calls"
+            )
+        self._stalled_since = self._stalled_since or time.monotonic()
+        time.sleep(_RETRY_SECONDS)
+
+    def _apply(self, reports: list[_Report]) -> bool:
+        """Begins and aborts jobs as every rank does, and says whether there were any."""
+        if not any(report.offers or report.aborts for report in reports):
+            return False
+        running, offered = list(self._jobs.values()), list(self._offers)
+        aborts = [running[place] for report in reports for place in report.aborts]
+        matches = list(_match(reports))
+        rank = 0 if self._is_follower else self.group.rank
+        jobs: list[Job | None] = [None] * len(matches)
+        if not self._is_follower:
+            jobs = [offered[places[rank]] for places in matches]
+        if matches and any(report.offers is None for report in reports):
+            self._has_followers = True
+            jobs = self._send_to_followers(jobs)
+        for job, places in zip(jobs, matches, strict=True):
+            if job is not None:
+                self._offers.pop(job, None)
+                self._begin(job)
+                if any(place in reports[r].withdrawn for r, place in places.items()):
+                    aborts.append(job)
+        self._abort_now(aborts)
+        return bool(matches or aborts)
+
+    def _send_to_followers(self, jobs: list[Job | None]) -> list[Job | None]:
+        """Builds rank 0's jobs where they are missing. One that fails anywhere fails everywhere."""
+        jobs, errors = list(jobs), {}
+        packed: list[bytes] = [b""] * len(jobs)
+        for index, job in enumerate(jobs if self.group.rank == 0 else ()):
+            try:
+                packed[index] = pack(_UNSENDABLE, job and job.submission)
+            except RequestError as error:
+                errors[index] = str(error)
+        for index, data in enumerate(self.group.broadcast(packed)):
+            try:
+                if data and self._is_follower:
+                    jobs[index] = self._builder.build(pickle.loads(data), streams=False)
+            except Exception as error:  # Unpickling runs the user's imports.
+                errors[index] = describe_unsendable(_UNSENDABLE, error)
+        for failed in self.group.all_gather(errors):
+            for index, cause in failed.items():
+                if job := jobs[index]:
+                    self._end_job(job, cause)
+                jobs[index] = None
+        return jobs
+
+    def _end_all_jobs(self, cause: str | None) -> None:
+        with self._changed:
+            self._is_closed = True
+            for job in dict.fromkeys([*self._jobs.values(), *self._offers, *self._arrivals]):
+                self._end_job(job, cause)
+            self._arrivals, self._aborts = [], []
+
+    def _end_job(self, job: Job, cause: str | None) -> None:
+        """Ends a job that no step will run."""
+        self._offers.pop(job, None)
+        for request in job.requests:
+            request.finish("abort" if cause is None else "error", cause)
+        self._publish([job])
+
+
+def _leave(group: RankGroup) -> None:
+    """Closes the group of an `LLM` that was dropped, or is still open when Python exits."""
+    is_exiting = not threading.main_thread().is_alive()
+    group.close(getattr(sys, "last_value", None) if is_exiting else None)
+
+
+def _key(job: Job) -> bytes:
+    """Hashes all of a job that can be compared between processes."""
+    params = job.submission.params
+    options = {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
+    options["logits_processor"] = params.logits_processor is not None
+    for name in ("stop", "bad_words"):  # A set's order differs from process to process.
+        options[name] = sorted(options[name] or ())
+    return hashlib.blake2b(repr((job.submission.token_ids, options)).encode()).digest()[:16]
+
+
+def _places(jobs: Iterable[Job], chosen: set[Job]) -> list[int]:
+    return [place for place, job in enumerate(jobs) if job in chosen] if chosen else []
+
+
+def _match(reports: list[_Report]) -> Iterator[dict[int, int]]:
+    """Yields, for each job that all ranks with their own jobs offer, its place on each of them."""
+    places: dict[int, defaultdict[bytes, deque[int]]] = {}
+    for rank, report in enumerate(reports):
+        if report.offers is not None:
+            places[rank] = defaultdict(deque)
+            for place, key in enumerate(report.offers):
+                places[rank][key].append(place)
+    for key in reports[0].offers or ():
+        if all(by_key[key] for by_key in places.values()):
+            yield {rank: by_key[key].popleft() for rank, by_key in places.items()}
+
+
+@contextmanager
+def _leaving_interrupts_to_rank_0() -> Iterator[None]:
+    """Ignores the Ctrl-C that `mpirun` passes to every rank, so that rank 0 can end in order."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,1 @@
+"""The communicator of several ranks, and the links that carry its messages."""

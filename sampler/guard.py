@@ -1,0 +1,167 @@
+"""Keeps ranks in lockstep when their samplers do not agree."""
+
+import operator
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from torch import Tensor
+
+from specstep.core.communicator import Communicator
+from specstep.core.errors import RankError
+from specstep.core.request import LlmRequest
+from specstep.sampler.randomness import GlobalGenerator
+from specstep.sampler.state import Outcome
+
+_GENERATOR = "the generator's state"
+
+
+class RankGuard:
+    """Compares drafts, new tokens and the generator between ranks, and adopts rank 0's.
+
+    Every comparison is a collective call.
+
+    Attributes:
+        strict: Whether a mismatch raises `RankError` instead.
+        compares_each_draft: Whether drafts are also compared as they are drawn. A draft loop that
+            makes collective calls needs it, or a rank that drew an EOS would leave the loop alone.
+        mismatches: The comparisons that have failed.
+    """
+
+    def __init__(
+        self, communicator: Communicator, generator: GlobalGenerator, strict: bool
+    ) -> None:
+        self.strict = strict
+        self.compares_each_draft = False
+        self.mismatches = 0
+        self._communicator = communicator
+        self._generator = generator
+        self._step = 1
+
+    def agree_on_draws(self, requests: Sequence[LlmRequest], tokens: Tensor) -> None:
+        """Makes the `[requests]` drafts just drawn rank 0's, in place."""
+        # Drafts that stay on a GPU cannot steer the loop.
+        if self.compares_each_draft and tokens.is_cpu:
+            ranks = self._compare("a draft token", requests, tokens.tolist())
+            if ranks is not None:
+                tokens.copy_(tokens.new_tensor(ranks[0]))
+
+    def agree_on_drafts(self, requests: Sequence[LlmRequest]) -> None:
+        """Gives every request rank 0's drafts and their logits."""
+        ranks = self._compare("the drafts", requests, [_drafts(request) for request in requests])
+        if ranks is None:
+            return
+        rows = _disputed(ranks)
+        own = [requests[row].py_draft_logits for row in rows]
+        shared = self._communicator.broadcast([_copy_to_host(logits) for logits in own])
+        for row, mine, logits in zip(rows, own, shared, strict=True):
+            # A new list on every rank, by which `ModelDrafter` knows to forget what it drafted.
+            requests[row].draft_tokens = list(ranks[0][row])
+            is_usable = logits is not None and mine is not None
+            requests[row].py_draft_logits = logits.to(mine.device) if is_usable else None
+
+    def agree_on_outcomes(
+        self, requests: Sequence[LlmRequest], outcomes: list[Outcome]
+    ) -> list[Outcome]:
+        """Returns rank 0's outcomes, except that a request that failed anywhere fails here too."""
+        mine = [
+            None if outcome.error else (_drafts(request), outcome.tokens)
+            for request, outcome in zip(requests, outcomes, strict=True)
+        ]
+        ranks = self._compare("the new tokens", requests, mine)
+        self._step += 1
+        if ranks is None:
+            return outcomes
+        everyone = self._communicator.all_gather(outcomes)
+        agreed = list(everyone[0])
+        for row in _disputed(ranks):
+            values = [rank[row] for rank in ranks]
+            if None in values:
+                agreed[row] = _as_failure([rank[row] for rank in everyone])
+            else:
+                drafts = [value[0] for value in values]
+                agreed[row] = _up_to_disputed_draft(agreed[row], drafts)
+                if len(set(map(tuple, drafts))) > 1:
+                    requests[row].draft_tokens = list(drafts[0])
+                    requests[row].py_draft_logits = None
+        return agreed
+
+    def _compare(
+        self, what: str, requests: Sequence[LlmRequest], values: list[Any]
+    ) -> list[list[Any]] | None:
+        """Returns each rank's values if any differ, or if one is `None`, for a failed request."""
+        lengths = [len(request.tokens) for request in requests]
+        mine = (what, lengths, self._generator.digest(), values)
+        reports = self._communicator.all_gather(mine)
+        if reports.count(mine) == len(reports) and None not in values:
+            return None
+        if others := _dissenters([report[:2] for report in reports]):
+            raise RankError(f"at step {self._step}, {others} running other requests than rank 0")
+
+        ranks = [report[3] for report in reports]
+        digests = [report[2] for report in reports]
+        for row in _disputed(ranks):
+            if None not in (column := [rank[row] for rank in ranks]):
+                self._report(f"{what} of request {requests[row].request_id}", column)
+                break
+        else:
+            if len(set(digests)) > 1:
+                self._report(_GENERATOR, digests)
+        if len(set(digests)) > 1:
+            self._generator.restore(self._communicator.broadcast(self._generator.snapshot()))
+        return ranks
+
+    def _report(self, what: str, by_rank: list[Any]) -> None:
+        self.mismatches += 1
+        message = f"at step {self._step}, {_dissenters(by_rank)} at odds with rank 0 over {what}"
+        if self.strict:
+            raise RankError(message)
+        if self.mismatches == 1 and self._communicator.rank == 0:
+            warnings.warn(
+                f"{message}. All ranks adopt rank 0's values; later mismatches are only counted.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def _drafts(request: LlmRequest) -> list[int]:
+    return list(map(int, request.py_draft_tokens))
+
+
+def _copy_to_host(logits: Tensor | None) -> Tensor | None:
+    """Copies a view, which would otherwise be pickled with all of its buffer."""
+    return None if logits is None else logits.detach().to("cpu", copy=True)
+
+
+def _disputed(ranks: list[list[Any]]) -> list[int]:
+    """Lists the requests for which the ranks' values differ or are missing."""
+    columns = enumerate(zip(*ranks, strict=True))
+    return [row for row, c in columns if None in c or c.count(c[0]) < len(c)]
+
+
+def _dissenters(by_rank: list[Any]) -> str:
+    ranks = [str(rank) for rank, value in enumerate(by_rank) if value != by_rank[0]]
+    if len(ranks) > 1:
+        return f"ranks {', '.join(ranks)} are"
+    return f"rank {ranks[0]} is" if ranks else ""
+
+
+def _as_failure(by_rank: list[Outcome]) -> Outcome:
+    """Returns the first rank's failure. The request ends, so no cache has to match its tokens."""
+    rank, outcome = next((rank, o) for rank, o in enumerate(by_rank) if o.error)
+    if all(other.error for other in by_rank):
+        return outcome
+    return replace(outcome, error=f"on rank {rank}, {outcome.error}")
+
+
+def _up_to_disputed_draft(outcome: Outcome, drafts: list[list[int]]) -> Outcome:
+    """Cuts an outcome after the drafts that every rank has fed, and one more token.
+
+    A step's last token is never taken to be cached, so the loop's usual truncation then removes
+    all that the ranks cached differently.
+    """
+    columns = (len(set(column)) == 1 for column in zip(*drafts, strict=False))
+    count = len(list(takewhile(operator.truth, columns))) + 1
+    return replace(outcome, tokens=outcome.tokens[:count], logprobs=outcome.logprobs[:count])
