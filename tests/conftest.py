@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from support.pairs import write_pair
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
@@ -12,3 +14,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    return write_pair(tmp_path_factory.mktemp("pair"))
