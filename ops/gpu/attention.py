@@ -20,11 +20,10 @@ from specstep.ops.gpu.first_use import is_interpreted
 from specstep.ops.gpu.launching import await_inputs, dot, launch, release_next
 from specstep.ops.gpu.rotary import rotate_and_cache
 
-LANES = 32
-# A pass gets a program a lane if it would not fill the device otherwise, and its parts are small.
-MAX_SPLIT_ROWS = 128
+# A pass gets a program a lane if it has at most `MAX_SPLIT_ROWS` rows and less than a full grid.
+# The interpreter pays by the program, so it gets sizes at which small inputs take every path.
+LANES, MAX_SPLIT_ROWS, _MERGED_PAIRS = (2, 8, 32) if is_interpreted() else (32, 128, 4)
 _FULL_GRID = 128
-_MERGED_PAIRS = 512 if is_interpreted() else 4  # The interpreter pays by the program.
 _NO_WINDOW = 2**30
 # The peak of a lane without keys. It is finite, so that merging two such lanes gives no NaN.
 _NO_PEAK = tl.constexpr(-1e30)

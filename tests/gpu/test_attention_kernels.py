@@ -10,12 +10,12 @@ from specstep.ops.gpu import attention
 from specstep.ops.gpu import backend as triton_backend
 from specstep.ops.gpu.backend import TritonBackend, assert_rows_close
 from specstep.ops.reference import ReferenceBackend
-from support.triton_device import DEVICE, gpu_or_interpreter
+from support.triton_device import DEVICE, ON_GPU, gpu_or_interpreter
 
 pytestmark = [*gpu_or_interpreter, pytest.mark.filterwarnings("error:specstep")]
 
-MAX_LENGTH = 2400
-ON_GPU = DEVICE.type == "cuda"
+# Long enough for some lanes to have two blocks of keys.
+MAX_LENGTH = 64 * attention.LANES + (350 if ON_GPU else 10)
 
 
 def make_spec(kv_head_of=(0, 0, 1), head_dim=32, window=None, normed=False):
@@ -68,7 +68,8 @@ class Layer:
 def test_ragged_passes_equal_the_reference(dtype, options):
     spec = make_spec(**options)
     ours, theirs = Layer(spec, dtype), Layer(spec, dtype, backend=ReferenceBackend(DEVICE))
-    for layout in ([(0, 126), (0, 0), (0, 5)], [(126, 5), (0, 2), (5, 1)]):
+    first = 126 if ON_GPU else 30
+    for layout in ([(0, first), (0, 0), (0, 5)], [(first, 5), (0, 2), (5, 1)]):
         chunks = [(start, make_rows(spec, count)) for start, count in layout]
 
         actual, expected = (torch.cat(layer.run(*chunks)) for layer in (ours, theirs))
@@ -76,7 +77,7 @@ def test_ragged_passes_equal_the_reference(dtype, options):
         assert_rows_close(actual, expected, dtype)
 
 
-@pytest.mark.parametrize("window", [None, 1500])
+@pytest.mark.parametrize("window", [None, MAX_LENGTH // 2])
 def test_a_context_that_wraps_around_the_lanes_equals_the_reference(window):
     spec = make_spec((0, 0), window=window)
     ours = Layer(spec, torch.bfloat16)
@@ -84,17 +85,22 @@ def test_a_context_that_wraps_around_the_lanes_equals_the_reference(window):
     theirs = Layer(spec, torch.bfloat16, backend=ReferenceBackend(DEVICE))
     theirs.memory.copy_(ours.memory)
     theirs.table = ours.table
-    chunk = (2300, make_rows(spec, 3))
+    chunk = (MAX_LENGTH - 3, make_rows(spec, 3))
 
     assert_rows_close(*ours.run(chunk), *theirs.run(chunk), torch.bfloat16)
 
 
 @pytest.mark.parametrize(
     ("dtype", "head_dim", "window"),
-    [(torch.bfloat16, 128, None), (torch.float16, 64, 70), (torch.float32, 16, None)],
+    [
+        (torch.float16, 64, 70),
+        pytest.param(torch.bfloat16, 128, None, marks=pytest.mark.gpu),
+        pytest.param(torch.float32, 16, None, marks=pytest.mark.gpu),
+        pytest.param(torch.bfloat16, 256, None, marks=pytest.mark.gpu),
+    ],
 )
 def test_a_row_has_the_same_bits_for_any_chunks_neighbours_and_page_size(dtype, head_dim, window):
-    length = MAX_LENGTH if ON_GPU else 132
+    length = MAX_LENGTH
     spec = make_spec((0, 0, 0, 1, 1, 1) if ON_GPU else (0,), head_dim, window, normed=True)
     rows = make_rows(spec, length)
     [whole] = Layer(spec, dtype).run((0, rows))
@@ -108,6 +114,7 @@ def test_a_row_has_the_same_bits_for_any_chunks_neighbours_and_page_size(dtype, 
     assert torch.equal(torch.cat(pieces), whole)
 
 
+@pytest.mark.filterwarnings("ignore:.* encountered in")  # The interpreter, on padding rows.
 def test_padding_touches_no_page_and_changes_no_row():
     spec = make_spec()
     plain, padded = Layer(spec, torch.bfloat16), Layer(spec, torch.bfloat16)

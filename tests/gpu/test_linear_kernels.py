@@ -8,7 +8,7 @@ from specstep.ops.gpu import backend as triton_backend
 from specstep.ops.gpu import linear
 from specstep.ops.gpu.backend import TritonBackend, assert_rows_close
 from specstep.ops.reference import ReferenceBackend
-from support.triton_device import DEVICE, gpu_or_interpreter
+from support.triton_device import DEVICE, ON_GPU, gpu_or_interpreter
 
 pytestmark = [*gpu_or_interpreter, pytest.mark.filterwarnings("error:specstep")]
 
@@ -30,8 +30,8 @@ def randn(*shape):
 def test_linear_equals_the_reference_at_odd_sizes(dtype, quantization, fused):
     parts = (randn(2 * 75, 301) / 17).to(dtype).chunk(2)
     options = {"bias": randn(150) if fused else None, "gated": fused, "quantization": quantization}
-    x = randn(19, 301)
-    extras = {"norm": RmsNorm(randn(301), 1e-5), "residual": randn(19, 99)[:, 7:82] / 8}
+    x = randn(35 if ON_GPU else 3, 301)
+    extras = {"norm": RmsNorm(randn(301), 1e-5), "residual": randn(len(x), 99)[:, 7:82] / 8}
     ours, reference = TritonBackend(DEVICE), ReferenceBackend(DEVICE)
 
     actual, expected = (
@@ -57,7 +57,7 @@ def test_embedding_equals_the_reference(dtype, quantization):
 @every_format
 def test_a_row_has_the_same_bits_in_any_batch_and_any_slice_of_columns(dtype, quantization):
     # A GPU gets sizes that reach every tile in the table.
-    rows, outputs, inputs = (600, 16384, 1056) if DEVICE.type == "cuda" else (20, 144, 160)
+    rows, outputs, inputs = (600, 16384, 1056) if ON_GPU else (5, 144, 160)
     backend = TritonBackend(DEVICE)
     gate, up = (randn(2 * outputs, inputs) / inputs**0.5).to(dtype).chunk(2)
     x, norm = randn(rows, inputs), RmsNorm(randn(inputs), 1e-5)
@@ -68,7 +68,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_any_slice_of_columns(dtype, qu
 
     whole = run(rows, slice(None))
     for columns in (slice(None), slice(16, 16 + outputs // 8), slice(5, 53)):
-        for num_rows in (1, 5, 17, 40, 100, 200, rows):
+        for num_rows in (1, 5, 17, 40, 100, 200, rows) if ON_GPU else (2,):
             assert torch.equal(run(num_rows, columns), whole[-num_rows:, columns]), num_rows
 
 

@@ -40,11 +40,12 @@ def launch_every_kernel():
     for rows, dtype, quantization in (
         (1, torch.bfloat16, "int8"),
         (1, torch.float32, None),
-        (512, torch.float16, None),
+        (1, torch.bfloat16, None),
+        (2**14, torch.float16, None),
     ):
-        parts = torch.ones(2, 64, 128, dtype=dtype).unbind()
-        weight = linear.pack(parts, torch.ones(128), True, quantization, cpu)
-        linear.linear(torch.ones(rows, 128), weight, norm, torch.ones(rows, 64))
+        parts = torch.ones(2, 128, 128, dtype=dtype).unbind()
+        weight = linear.pack(parts, torch.ones(256), True, quantization, cpu)
+        linear.linear(torch.ones(rows, 128), weight, norm, torch.ones(rows, 128))
 
     spec = AttentionSpec((0, 0), 128, 1.0, torch.ones(1, 128), None, norm, norm)
     cache = KvPages(*torch.ones(2, 1, 1, 16 * 128, dtype=torch.bfloat16), 16)

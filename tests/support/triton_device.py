@@ -9,5 +9,24 @@ import torch
 
 from specstep.ops.gpu.first_use import is_interpreted
 
-DEVICE = torch.device("cpu" if is_interpreted() else "cuda")
-gpu_or_interpreter = [] if is_interpreted() else [pytest.mark.gpu]
+ON_GPU = not is_interpreted()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+gpu_or_interpreter = [pytest.mark.gpu] if ON_GPU else []
+
+
+def _patch_the_language_once_per_function():
+    """The interpreter scans all of Triton at each call inside a kernel: most of a test's time."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    first_call = InterpretedFunction.__call__
+
+    def call(function, *args, **kwargs):
+        if function.fn in function.rewritten_fn:
+            return function.rewrite()(*args, **kwargs)
+        return first_call(function, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call
+
+
+if is_interpreted():
+    _patch_the_language_once_per_function()

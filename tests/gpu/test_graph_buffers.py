@@ -1,0 +1,80 @@
+"""The graphs' buffers and padding, on the CPU, with a recorder that repeats the pass itself."""
+
+import pytest
+import torch
+
+from specstep.core.feed import Feed
+from specstep.models.graphs import Bucket, GraphedDecoder
+from support.checkpoints import tiny_checkpoint
+from support.native import assert_same_logits, native_engine, random_tokens
+
+
+def record_on_cpu(run):
+    """Like a graph, its replay takes no arguments and overwrites one tensor."""
+    output = run()
+    return lambda: output.copy_(run())
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("model"))
+
+
+def graphed_engine(model, record=record_on_cpu):
+    engine = native_engine(model, kv_cache_tokens=512)
+    engine.run_decoder = GraphedDecoder(engine.decoder, record)
+    return engine
+
+
+def run_passes(engine, passes):
+    """Each pass is the number of new tokens for each request; all of them get logits."""
+    results = []
+    for counts in passes:
+        feeds = [
+            Feed(id_, random_tokens(200, id_), engine.num_cached(id_) + count, num_logits=count)
+            for id_, count in enumerate(counts)
+            if count
+        ]
+        results.append(engine.forward(feeds))
+    return results
+
+
+def test_padded_passes_give_the_same_logits_and_never_overwrite_earlier_ones(model):
+    passes = [(5, 5, 5, 5), (1, 2, 1, 1), (0, 1, 1, 1), (40, 1), (1,), (0, 3), (9, 0, 1), (1,)]
+    plain, graphed = native_engine(model), graphed_engine(model)
+
+    actual, expected = (torch.cat(run_passes(engine, passes)) for engine in (graphed, plain))
+
+    assert_same_logits(plain, actual, expected)
+    assert set(graphed.run_decoder.replays) == {
+        Bucket(32, 4, 16),
+        Bucket(8, 4, 16),
+        Bucket(8, 1, 16),
+        Bucket(16, 2, 16),
+    }
+
+
+def test_padding_writes_to_no_page(model):
+    engine = graphed_engine(model)
+    run_passes(engine, [(2, 2, 2, 2)])
+    keys = engine.decoder.caches[0].keys.zero_()
+
+    run_passes(engine, [(1, 1, 1)])
+
+    per_token = keys.shape[1] * keys.shape[2] // engine.cache.page_size
+    assert keys.count_nonzero() == 3 * per_token
+
+
+def test_a_failed_capture_warns_once_and_the_pass_still_runs(model):
+    def refuse(run):
+        raise RuntimeError("operation not permitted")
+
+    plain, passes = native_engine(model), [(3,), (2,)]
+    if plain.kernels == "reference":
+        pytest.skip("the reference is never captured")
+
+    with pytest.warns(RuntimeWarning, match="could not capture") as caught:
+        actual = run_passes(graphed_engine(model, refuse), passes)
+
+    assert len(caught) == 1
+    assert_same_logits(plain, torch.cat(actual), torch.cat(run_passes(plain, passes)))

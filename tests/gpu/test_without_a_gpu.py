@@ -1,0 +1,44 @@
+"""Runs the model kernels' tests under Triton's interpreter, and compiles them for real cards."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+FOLDER = Path(__file__).parent
+KERNELS = {"operand", "matmul", "rotary", "attention", "merge"}
+# What a program may have on an H100, and on the smallest cards that run sm_80 code.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+
+
+def run_python(*arguments, interpret):
+    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret))}
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_the_kernels_and_a_model_pair_pass_under_the_interpreter():
+    names = ("test_linear_kernels.py", "test_attention_kernels.py", "test_model_pair.py")
+    files = [FOLDER / name for name in names]
+
+    output = run_python("-m", "pytest", "-q", "-m", "not gpu", *files, interpret=True)
+
+    assert "passed" in output and "skipped" not in output
+
+
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+def test_every_kernel_compiles(architecture):
+    script = FOLDER.parent / "support" / "compile_model_kernels.py"
+
+    lines = [
+        line.split() for line in run_python(script, architecture, interpret=False).splitlines()
+    ]
+
+    assert {name for name, _ in lines} == {f"_{kernel}_kernel" for kernel in KERNELS}
+    assert max(int(shared) for _, shared in lines) <= SHARED_BYTES[architecture]
