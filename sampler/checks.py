@@ -17,16 +17,22 @@ def check_device(name: str, found: torch.device, device: torch.device) -> None:
         raise ValueError(f"{name} must be on {device}, not {found}")
 
 
+def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
+    if len(sizes) != len(shape):
+        return False
+    for size, wanted in zip(sizes, shape, strict=True):
+        if size != wanted and not isinstance(wanted, str):
+            return False
+    return True
+
+
 def check_tensor(
     name: str, value: Any, shape: Sequence[int | str], device: torch.device | None = None
 ) -> Tensor:
     """Returns `value` if it is a dense tensor of `shape`, where a named size matches any."""
-    if not isinstance(value, Tensor) or value.layout != torch.strided:
+    if not isinstance(value, Tensor) or value.layout is not torch.strided:
         raise bad_value(name, value, "a dense tensor")
-    if value.ndim != len(shape) or any(
-        size != wanted and not isinstance(wanted, str)
-        for size, wanted in zip(value.shape, shape, strict=True)
-    ):
+    if value.shape != shape and not _fits(value.shape, shape):
         wanted = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape [{wanted}], not {list(value.shape)}")
     if device is not None and value.device != device:
@@ -51,12 +57,15 @@ def check_rows(
         if not tensor.is_floating_point():
             raise ValueError(f"{name} must hold floating-point numbers, not {tensor.dtype}")
         tensor = tensor.float()
-    return tensor if tensor.stride(1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+    if tensor.stride(1) != 1:
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
 
 
-def check_tokens(name: str, value: Any, vocab: int) -> tuple[int, ...]:
-    """Returns a list or tensor of token ids as a tuple, if all are inside the vocabulary."""
-    tokens = check_token_ids(name, value)
+def check_tokens(name: str, value: Any, vocab: int) -> Sequence[int]:
+    """Returns the token ids of a list or tensor, if all are inside the vocabulary."""
+    is_plain = isinstance(value, list) and set(map(type, value)) == {int} and min(value) >= 0
+    tokens = value if is_plain else check_token_ids(name, value)
     if tokens and max(tokens) >= vocab:
         raise bad_value(f"each token id in {name}", max(tokens), f"below {vocab}")
     return tokens

@@ -81,9 +81,11 @@ def score_outputs(
         if params.logprobs is not None:
             groups[params.logprobs_mode == "processed", params.logprobs].append(index)
 
-    pending = {}
+    pending: dict[int, PendingLogprobs] = {}
     for (is_processed, n), indices in groups.items():
-        entries, places, starts = [], [], {}
+        entries: list[Entry] = []
+        places: list[int] = []
+        starts = {}
         for index in indices:
             slot, starts[index] = batch.slots[index], len(places)
             entries += _entries(slot, is_processed)

@@ -1,6 +1,7 @@
 """Rejection sampling on tensors alone, for loops in vLLM's style."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Mapping
 
@@ -97,6 +98,13 @@ def _check_generators(
         check_generator(f"generators[{index}]", generator, device)
 
 
+def _log(probs: Tensor) -> Tensor:
+    """Is `probs.log()`, which a CPU takes ten times longer over when most of them are 0."""
+    floor = torch.finfo(torch.float32).tiny
+    logs = probs.float().clamp(min=floor).contiguous().log_()
+    return torch.threshold_(logs, math.log(2 * floor), -math.inf)
+
+
 def _plan(
     counts: list[int], draft_probs: Tensor | None, options: SamplingMetadata, device: torch.device
 ) -> tuple[list[Entry], list[Tensor | None]]:
@@ -106,7 +114,7 @@ def _plan(
     if draft_probs is None or all(params.is_greedy for params in all_params):
         draft_rows: list[Tensor | None] = [None] * len(counts)
     else:
-        draft_rows = list(draft_probs.float().log().contiguous().split(counts))
+        draft_rows = list(_log(draft_probs).split(counts))
 
     entries, first, streams = [], 0, itertools.count()
     for index, (count, params, rows) in enumerate(zip(counts, all_params, draft_rows, strict=True)):

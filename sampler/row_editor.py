@@ -69,7 +69,8 @@ class RowEditor:
             By row, why the caller's own code failed on it. Such a row is left without any token,
             so it ends the request only if plain decoding would have come to it too.
         """
-        params, failures = request.sampling_params, {}
+        params = request.sampling_params
+        failures: dict[int, str] = {}
         if self._offsets is not None:
             rows += self._offsets
         if self._bad_words is not None:

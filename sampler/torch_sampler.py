@@ -46,8 +46,8 @@ class TorchSampler:
 
         Attributes:
             max_seq_len: A request ends with `"length"` at this many tokens.
-            max_draft_len: The most drafts that the loop gives a request. Nothing is sized by it.
-            max_num_sequences: The most requests that the loop puts in a step; likewise.
+            max_draft_len: The most drafts that an executor gives a request.
+            max_num_sequences: The most requests that an executor runs at once.
             max_beam_width: Only 1.
             enable_mixed_sampler: Whether a model drafter draws its drafts and keeps their logits,
                 rather than taking its likeliest tokens.
@@ -58,7 +58,7 @@ class TorchSampler:
 
         max_seq_len: int
         max_draft_len: int = MAX_DRAFT_LEN
-        max_num_sequences: int | None = None
+        max_num_sequences: int = 64
         max_beam_width: int = 1
         enable_mixed_sampler: bool = True
         random_seed: int = DEFAULT_SEED
@@ -67,8 +67,7 @@ class TorchSampler:
         def __post_init__(self) -> None:
             check_int("max_seq_len", self.max_seq_len, low=1)
             check_int("max_draft_len", self.max_draft_len)
-            if self.max_num_sequences is not None:
-                check_int("max_num_sequences", self.max_num_sequences, low=1)
+            check_int("max_num_sequences", self.max_num_sequences, low=1)
             if self.max_beam_width != 1:
                 raise bad_value("max_beam_width", self.max_beam_width, "1")
             check_choice("enable_mixed_sampler", self.enable_mixed_sampler, (False, True))
