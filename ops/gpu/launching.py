@@ -23,7 +23,9 @@ def architecture(device: torch.device) -> int:
     return 10 * major + minor
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
+def launch(
+    kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: Any, **options: Any
+) -> None:
     """Starts a kernel on its first argument's device.
 
     From Hopper on, it may start while the kernel before it still runs, which hides the gap
