@@ -23,6 +23,7 @@ PATH_FLAGS = {
 # one path another's copy of an inline function. `ops/native.py` picks the file at run time.
 LIBRARY_PATHS = {
     "probe": ["portable"],
+    "gather": ["portable"],
     "model": list(PATH_FLAGS),
     "sampling": ["portable", "avx2", "avx512"],
 }

@@ -32,11 +32,17 @@ _DRAFT_HEAD_TOKENS = 16384
 def assemble(
     settings: Settings,
     communicator: Communicator,
+    *,
+    draft_communicator: Communicator | None = None,
     check_models: Callable[[Checkpoint, Checkpoint | None], None] | None = None,
 ) -> tuple[Checkpoint, PyExecutor]:
     """Returns the target's checkpoint and an executor that runs it.
 
-    `check_models` is given the target and the draft before their weights are loaded.
+    Args:
+        settings: What to load.
+        communicator: The ranks.
+        draft_communicator: What the draft is split over, if not those ranks.
+        check_models: Is given the target and the draft before their weights are loaded.
     """
     device = settings.resolve_device()
     open_checkpoint = partial(open_model, trust_remote_code=settings.trust_remote_code)
@@ -64,6 +70,7 @@ def assemble(
     sampler = _make_sampler(settings, engine, communicator)
     model: Drafter | None = settings.draft if isinstance(settings.draft, Drafter) else None
     if draft:
+        options = dataclasses.replace(options, communicator=draft_communicator or communicator)
         draft_engine = load_engine(draft, _draft_options(settings, options, engine))
         if translation:
             draft_engine = TranslatedEngine(draft_engine, translation)

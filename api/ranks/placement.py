@@ -10,6 +10,7 @@ import torch
 from specstep.core.errors import RankError
 from specstep.core.ranks.group import RankGroup
 from specstep.core.validation import check_choice
+from specstep.ranks.shared_memory import SharedColumns
 
 ROUTE_VARIABLE = "SPECSTEP_RANK_ROUTE"
 
@@ -47,17 +48,19 @@ def choose_device(wanted: torch.device, group: RankGroup) -> torch.device:
 
 
 def choose_route(device: torch.device, group: RankGroup) -> None:
-    """Sends activations through NCCL if every rank has its own GPU, and else through the host."""
+    """Picks NCCL between GPUs, shared memory between one host's CPUs, and else messages."""
     route = os.environ.get(ROUTE_VARIABLE) or "auto"
-    check_choice(ROUTE_VARIABLE, route, ("auto", "host", "gloo", "nccl"))
+    check_choice(ROUTE_VARIABLE, route, ("auto", "messages", "gloo", "nccl"))
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
     gpus, route = group.all_gather(gpu), group.broadcast(route)
     suits_nccl = None not in gpus and len(set(gpus)) == group.size
     if route == "nccl" and not suits_nccl:
         raise RankError(f"{ROUTE_VARIABLE}=nccl needs a GPU of its own for each rank")
-    if route == "auto":
-        route = "nccl" if suits_nccl and torch.distributed.is_nccl_available() else "host"
-    if route != "host":
+    if route == "auto" and suits_nccl and torch.distributed.is_nccl_available():
+        route = "nccl"
+    if route == "auto" and gpu is None:
+        group.carry_columns = SharedColumns.open(group) or group.carry_columns
+    elif route in ("gloo", "nccl"):
         from specstep.core.ranks.distributed import DistributedColumns
 
         columns = group.carry_columns = DistributedColumns(group, route)

@@ -11,7 +11,7 @@ import torch
 
 from specstep import __version__
 from specstep.assembly import assemble
-from specstep.core.communicator import SingleRank
+from specstep.core.communicator import SingleRank, T
 from specstep.core.errors import RankError
 from specstep.core.launch import launched_size
 from specstep.core.ranks.group import RankGroup
@@ -24,11 +24,22 @@ from specstep.ranks.launcher import start_ranks
 from specstep.ranks.lockstep import LockstepDriver
 from specstep.ranks.mpi_world import join_world
 from specstep.ranks.placement import choose_device, choose_route, divide_cores
+from specstep.ranks.shared_memory import SharedColumns
 from specstep.settings import Settings
 
 # Hosts may keep a model in different places, so models are compared by content instead.
 _MODEL_SETTINGS = ("model", "tokenizer", "revision", "draft_revision")
 _LOCAL_SETTINGS = (*_MODEL_SETTINGS, "tensor_parallel_size", "progress")
+
+
+class _OwnCopy(SingleRank):
+    """Lets each rank hold a whole model, whose cache is still sized with the other ranks."""
+
+    def __init__(self, group: RankGroup) -> None:
+        self._group = group
+
+    def all_gather(self, value: T) -> list[T]:
+        return self._group.all_gather(value)
 
 
 def start(settings: Settings) -> tuple[Checkpoint, JobBuilder, Driver]:
@@ -56,8 +67,14 @@ def start_in_group(
         _agree_on_cpu_path(group)
         divide_cores(group)
         choose_route(device, group)
-        placed = dataclasses.replace(settings, device=device)
-        checkpoint, executor = assemble(placed, group, partial(_require_same_models, group))
+        # Only through shared memory does a small model gain more by a split than it spends on it.
+        splits_draft = isinstance(group.carry_columns, SharedColumns)
+        checkpoint, executor = assemble(
+            dataclasses.replace(settings, device=device),
+            group,
+            draft_communicator=group if splits_draft else _OwnCopy(group),
+            check_models=partial(_require_same_models, group),
+        )
         builder = JobBuilder(checkpoint, executor, settings.enable_prefix_caching)
         _require_same(group, {"the kernels": getattr(executor.engine, "kernels", None)})
     except BaseException as error:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from specstep.core.errors import RankError
-from specstep.core.ranks.link import Kind, Link, describe_silence
+from specstep.core.ranks.link import Kind, Link, Message, describe_silence
 
 T = TypeVar("T")
 
@@ -39,17 +39,18 @@ class RankGroup:
 
     Attributes:
         failure: Why the group can no longer be used, unless it was simply closed.
-        carry_columns: Takes the place of `gather_columns`, to use a faster route than the link.
+        carry_columns: What does `gather_columns`. Replace it to use a faster route than the link.
         on_close: What to call when the group closes.
     """
 
     def __init__(self, link: Link, timeout: float) -> None:
         self.rank, self.size, self.timeout = link.rank, link.size, timeout
         self.failure: RankError | None = None
-        self.carry_columns: Callable[[Tensor, Sequence[int]], Tensor] | None = None
+        self.carry_columns: Callable[[Tensor, Sequence[int]], Tensor] = self.gather_over_link
         self.on_close: list[Callable[[], object]] = []
         self._link = link
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
+        self._early: dict[int, Message] = {}  # Messages that came before their call.
         self._is_prompt = self._is_closed = False
         self._pid = os.getpid()
 
@@ -65,17 +66,35 @@ class RankGroup:
 
     def gather_columns(self, part: Tensor, widths: Sequence[int]) -> Tensor:
         """Joins each rank's `[rows, widths[rank]]` float32 into `[rows, sum(widths)]`."""
-        if self.carry_columns:
-            return self.carry_columns(part, widths)
+        return self.carry_columns(part, widths)
+
+    def gather_over_link(self, part: Tensor, widths: Sequence[int]) -> Tensor:
+        """Does `gather_columns` by messages, through the host."""
         mine = np.ascontiguousarray(part.numpy(force=True))
         rows, parts = len(mine), []
         payloads = self._exchange(Kind.GATHER_COLUMNS, mine.reshape(-1).view(np.uint8))
         for rank, (payload, width) in enumerate(zip(payloads, widths, strict=True)):
             if len(payload) != rows * width * mine.itemsize:
-                self._fail(RankError(f"ranks {self.rank} and {rank} are running different batches"))
+                self.refuse_batch_of(rank)
             parts.append(np.ndarray((rows, width), mine.dtype, payload))
         whole = torch.from_numpy(np.concatenate(parts, axis=1))
         return whole if part.is_cpu else whole.to(part.device)
+
+    def wait_off_link(self, peer: int, has_come: Callable[[], bool]) -> None:
+        """Waits for what a rank sends by another route, and fails if it sends a message instead."""
+
+        def attempt() -> bool:
+            if message := self._receive(peer):
+                if not has_come():
+                    self._fail(self._explain(peer, *message))
+                self._early[peer] = message
+            return has_come()
+
+        self._wait(peer, attempt)
+
+    def refuse_batch_of(self, peer: int) -> NoReturn:
+        """Fails because a rank's columns have another size than they must."""
+        self._fail(RankError(f"ranks {self.rank} and {peer} are running different batches"))
 
     @contextmanager
     def promptly(self) -> Iterator[None]:
@@ -98,7 +117,7 @@ class RankGroup:
             self.failure = RankError(_describe_failure(self.rank, error))
         is_orderly = self.failure is None or isinstance(self.failure, RankLeftError)
         self._link.close("" if is_orderly else str(self.failure))
-        self.carry_columns = None
+        self.carry_columns = self.gather_over_link
         while self.on_close:
             self.on_close.pop()()
 
@@ -115,13 +134,16 @@ class RankGroup:
         link, payloads = self._link, [payload] * self.size
         link.send(kind, payload)
         for peer in self._peers:
-            message = link.receive(peer) or self._wait(peer, partial(link.receive, peer))
+            message = self._receive(peer) or self._wait(peer, partial(link.receive, peer))
             if message.kind != kind:
                 self._fail(self._explain(peer, *message))
             payloads[peer] = message.payload
         if not link.has_sent():
             self._wait(self._peers[0], link.has_sent)
         return payloads
+
+    def _receive(self, peer: int) -> Message | None:
+        return self._early.pop(peer, None) or self._link.receive(peer)
 
     def _wait(self, peer: int, attempt: Callable[[], T | None]) -> T:
         """Tries until there is a result: first eagerly, and then with ever longer sleeps."""

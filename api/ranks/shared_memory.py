@@ -1,0 +1,117 @@
+"""Carries activations between the CPU ranks of one host through memory that they share."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import secrets
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from specstep.core.ranks.group import RankGroup
+from specstep.ops.native import load_library
+
+_FOLDER = "/dev/shm"
+
+
+class _Layout(ctypes.Structure):
+    _fields_ = (
+        ("outboxes", c_void_p),
+        ("widths", ctypes.POINTER(c_int64)),
+        ("rank", c_int64),
+        ("size", c_int64),
+    )
+
+
+class _Plan(NamedTuple):
+    """What is worked out once for each way of sharing columns."""
+
+    address: int
+    total_width: int
+    max_rows: int
+    layout: _Layout
+
+
+class SharedColumns:
+    """`Communicator.gather_columns` in one native call, which a pass makes four times a layer."""
+
+    def __init__(self, group: RankGroup, library: ctypes.CDLL, memory: mmap.mmap) -> None:
+        self._group, self._memory = group, memory
+        self._slot_floats: int = library.slot_floats()
+        self._gather = library.gather
+        self._gather.argtypes = (c_void_p, c_int64, c_void_p, c_int64, c_void_p)
+        self._gather.restype = c_int64
+        self._plans: dict[tuple[int, ...], _Plan] = {}
+
+    @classmethod
+    def open(cls, group: RankGroup) -> Self | None:
+        """Returns `None`, on every rank, unless all of them can map the same memory."""
+        library = load_library("gather")
+        if not all(group.all_gather(library is not None and os.path.isdir(_FOLDER))):
+            return None
+        assert library is not None
+        size = group.size * library.outbox_bytes()
+        path = f"{_FOLDER}/specstep-{secrets.token_hex(16)}"
+        try:
+            memory = _map(path, size, creates=True) if group.rank == 0 else None
+            shared_path = group.broadcast(path)
+            memory = _map(shared_path, size, creates=False) if group.rank else memory
+            is_everywhere = all(group.all_gather(memory is not None))
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        return cls(group, library, memory) if is_everywhere and memory is not None else None
+
+    def __call__(self, part: Tensor, widths: Sequence[int]) -> Tensor:
+        """Joins each rank's `[rows, widths[rank]]` float32 into `[rows, sum(widths)]`."""
+        widths = tuple(widths)
+        address, total_width, max_rows, _ = self._plans.get(widths) or self._plan(widths)
+        rows, width = part.shape
+        if rows > max_rows:
+            return self._group.gather_over_link(part, widths)
+        assert part.is_cpu and part.dtype is torch.float32 and width == widths[self._group.rank]
+        part, whole = part.contiguous(), part.new_empty((rows, total_width))
+        status = self._gather(address, 1, part.data_ptr(), rows, whole.data_ptr())
+        return self._finish(status, address, whole) if status else whole
+
+    def _finish(self, status: int, address: int, whole: Tensor) -> Tensor:
+        """Waits for the ranks that are late, with an ear for one that has failed instead."""
+
+        def look() -> int:
+            return self._gather(address, 0, None, len(whole), whole.data_ptr())
+
+        def has_come() -> bool:
+            return look() != status
+
+        while status > 0:
+            self._group.wait_off_link(status - 1, has_come)
+            status = look()
+        if status < 0:
+            self._group.refuse_batch_of(-1 - status)
+        return whole
+
+    def _plan(self, widths: tuple[int, ...]) -> _Plan:
+        assert len(widths) == self._group.size
+        outboxes = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        layout = _Layout(outboxes, (c_int64 * len(widths))(*widths), self._group.rank, len(widths))
+        max_rows = self._slot_floats // max(*widths, 1)
+        self._plans[widths] = _Plan(ctypes.addressof(layout), sum(widths), max_rows, layout)
+        return self._plans[widths]
+
+
+def _map(path: str, size: int, *, creates: bool) -> mmap.mmap | None:
+    """Maps a file, or returns `None` on another host or where there is no room."""
+    try:
+        descriptor = os.open(path, os.O_RDWR | (os.O_CREAT | os.O_EXCL if creates else 0), 0o600)
+        try:
+            if creates:
+                os.posix_fallocate(descriptor, 0, size)  # A page that is missing later is a crash.
+            return mmap.mmap(descriptor, size)
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError):
+        return None
