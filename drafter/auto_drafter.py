@@ -10,7 +10,7 @@ from specstep.core.request import LlmRequest, ScheduledRequests
 from specstep.core.sampling_params import MAX_DRAFT_LEN
 from specstep.drafter.acceptance import UNDRAFTED, AcceptanceModel, Kind, copy_kind, model_kind
 from specstep.drafter.base import Drafter
-from specstep.drafter.length_policy import Option, plan_lengths, worth_another_pass
+from specstep.drafter.length_policy import Option, Plan, plan_lengths, worth_another_pass
 from specstep.drafter.model_drafter import ModelDrafter
 from specstep.drafter.ngram_drafter import Match, NGramDrafter
 from specstep.drafter.pass_cost import PassCost
@@ -19,8 +19,12 @@ AUTO_DRAFT_LEN = 16
 
 # The share of time that may go to finding out whether an idle draft model pays again.
 _PROBE_SHARE = 0.01
+# As a share of a step. A probe that looked free would run every step, and never be found dear.
+_MIN_PROBE_PRICE = 0.08
 # A model is likelier to be right where a text repeats, so a copy must be about this sure to win.
 _SURE_COPY = 0.8
+# A plan that promises less than this waits until plain decoding has been timed to compare with.
+_CLEAR_GAIN = 1.4
 
 
 @dataclass(slots=True)
@@ -148,7 +152,7 @@ class AutoDrafter(Drafter):
             return [(False, 0)] * len(choices)
         options = [self._option(choice) for choice in choices]
         rows = self._rows + sum(choice.room for choice in choices if choice.is_fixed)
-        plan = plan_lengths(options, rows, self._verify_cost, self._draft_cost)
+        plan = self._plan(options, rows)
         self._speed = plan.speed
         idle = [
             index
@@ -165,6 +169,14 @@ class AutoDrafter(Drafter):
                 length = choice.room
             decisions.append((not option.runs_model, length))
         return decisions
+
+    def _plan(self, options: list[Option], rows: int) -> Plan:
+        plan = plan_lengths(options, rows, self._verify_cost, self._draft_cost)
+        plain_speed = rows / self._verify_cost(rows)
+        is_guess = self._clock is not None and not self._verify_cost.has_timed(rows)
+        if is_guess and plan.speed < _CLEAR_GAIN * plain_speed:
+            return Plan([0] * len(options), plain_speed)
+        return plan
 
     def _option(self, choice: _Choice) -> Option:
         request_id = choice.request.request_id
@@ -192,7 +204,7 @@ class AutoDrafter(Drafter):
         index = min(idle, key=lambda index: self._lag(choices[index].request))
         price = self._draft_cost(self._lag(choices[index].request))
         price += max(verify(self._rows + 1) - verify(self._rows), 0)
-        if self._probe_seconds < price:
+        if self._probe_seconds < max(price, _MIN_PROBE_PRICE * verify(self._rows)):
             return None
         self._probe_seconds = 0.0
         return index

@@ -40,10 +40,9 @@ class PassCost:
             return 0.0
         return self._roofline(rows) * math.exp(self._drift + self._log_error(_place(rows)))
 
-    @property
-    def is_measured(self) -> bool:
-        """Whether the estimate rests on timings."""
-        return bool(self._buckets)
+    def has_timed(self, rows: int) -> bool:
+        """Says whether passes of about this many rows have been timed lately."""
+        return round(_place(rows)) in self._buckets
 
     def record(self, rows: int, seconds: float) -> None:
         """Takes in the time of one pass."""

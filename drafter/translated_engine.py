@@ -1,10 +1,10 @@
 """Lets a draft model with other token ids speak the target's."""
 
 import dataclasses
+import operator
 import sys
 from bisect import bisect_left
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ class _Transcript:
             word.append(token)
         self._add(word)
         self.length = feed.length
-        return kept + len(commonprefix([old, self.tokens[kept:]]))  # type: ignore[type-var, arg-type]
+        return kept + [*map(operator.eq, old, self.tokens[kept:]), False].index(False)
 
     def num_final(self, num_tokens: int) -> int:
         """Counts the draft's tokens that no token after the target's first so many can change."""
