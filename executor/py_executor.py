@@ -1,5 +1,6 @@
 """The step loop."""
 
+import sys
 from itertools import takewhile
 from numbers import Integral
 
@@ -50,7 +51,7 @@ class PyExecutor:
             draft_len = drafter.max_draft_len if drafter else 0
         limits = SchedulerLimits(
             max_seq_len=self.max_seq_len,
-            max_batch_size=sampler.args.max_num_sequences,
+            max_batch_size=sampler.args.max_num_sequences or sys.maxsize,
             max_num_tokens=check_int("max_num_tokens", max_num_tokens, 1),
             draft_len=min(check_int("draft_len", draft_len), max_draft_len),
             max_draft_len=max_draft_len,

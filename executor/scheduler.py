@@ -45,7 +45,7 @@ class Scheduler:
         self.num_preemptions = 0
         self._engine = engine
         self._cache = engine if isinstance(engine, BoundedCache) else None
-        self._limits = limits
+        self.limits = limits
         self._release = release
 
     def find(self, request_id: int) -> LlmRequest | None:
@@ -61,7 +61,7 @@ class Scheduler:
         """Picks the requests, their prompt chunks and their room for drafts."""
         had_room = self._make_room()
         scheduled = ScheduledRequests()
-        budget = self._limits.max_num_tokens
+        budget = self.limits.max_num_tokens
         for request in self.running.values():
             if not request.is_mid_prompt:
                 self._add_generation(scheduled, request)
@@ -87,7 +87,7 @@ class Scheduler:
         self.num_preemptions += 1
 
     def _admit(self, scheduled: ScheduledRequests) -> LlmRequest | None:
-        if not self.waiting or len(self.running) >= self._limits.max_batch_size:
+        if not self.waiting or len(self.running) >= self.limits.max_batch_size:
             return None
         request = next(iter(self.waiting.values()))
         # Later samples of a prompt wait for the first, and then find the prompt cached.
@@ -105,7 +105,7 @@ class Scheduler:
         return len(request.context_chunk)
 
     def _add_generation(self, scheduled: ScheduledRequests, request: LlmRequest) -> None:
-        limits = self._limits
+        limits = self.limits
         has_own_length = request.sampling_params.draft_len is not None
         request.clear_drafts()
         request.max_drafts = limits.max_draft_len if has_own_length else limits.draft_len

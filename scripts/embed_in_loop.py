@@ -1,6 +1,7 @@
 """Someone else's executor: two plain transformers models under specstep's drafter and sampler."""
 
 import argparse
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,9 @@ class TransformersEngine:
         self.vocab_size: int = model.config.vocab_size
         self.max_seq_len: int = model.config.max_position_embeddings
         self.caches: dict[int, DynamicCache] = {}
+        # transformers is renaming this argument.
+        is_renamed = "cache" in inspect.signature(model.forward).parameters
+        self.cache_argument = "cache" if is_renamed else "past_key_values"
 
     def num_cached(self, request_id: int) -> int:
         """Counts a request's cached tokens."""
@@ -40,7 +44,7 @@ class TransformersEngine:
             missing = feed.missing(self.num_cached(feed.request_id))
             cache = self.caches.setdefault(feed.request_id, DynamicCache())
             token_ids = torch.tensor([missing], device=self.model.device)
-            logits = self.model(token_ids, past_key_values=cache, use_cache=True).logits[0]
+            logits = self.model(token_ids, use_cache=True, **{self.cache_argument: cache}).logits[0]
             rows.append(logits[len(missing) - feed.num_logits :])
         return torch.cat(rows)
 

@@ -68,7 +68,7 @@ def _as_finished(
 ) -> Iterator[tuple[InputLine, RequestOutput | ValueError]]:
     """Keeps the executor's queue fed, without building every request at once."""
     driver, unread = llm._driver, iter(lines)
-    window = 2 * driver.executor.sampler.args.max_num_sequences
+    window = 2 * driver.executor.scheduler.limits.max_batch_size
     running: dict[Job, InputLine] = {}
     while (new_lines := list(islice(unread, window - len(running)))) or running:
         jobs = {}

@@ -1,0 +1,37 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from specstep import LLM, SamplingParams
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def run_script(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+        runpy.run_path(str(SCRIPTS / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.real_model
+def test_the_two_model_script_gets_the_same_text_with_and_without_its_draft(run_script):
+    out = run_script("run_two_model.py", "--model", SMALL, "--draft", SMALL, "--max-tokens", 16)
+    assert "tide" in out.lower() and "The text is the same" in out
+
+
+def test_the_embedded_loop_gives_the_greedy_text_of_the_executor(pair, run_script):
+    prompts = ["first", "the second"]
+    models = ["--model", pair.target, "--draft", pair.draft]
+    out = run_script("embed_in_loop.py", *models, "--temperature", 0, *prompts)
+    with LLM(pair.target) as llm:
+        results = llm.generate(prompts, SamplingParams(max_tokens=32))
+    assert all(repr(result.outputs[0].text) in out for result in results)
+    assert all(0 < int(a) < int(d) for a, d in re.findall(r"accepted (\d+) of (\d+)", out))
+    assert not re.search("specstep.executor|PyExecutor", (SCRIPTS / "embed_in_loop.py").read_text())

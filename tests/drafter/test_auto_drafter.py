@@ -1,0 +1,126 @@
+import random
+
+import pytest
+import torch
+
+from specstep import LlmRequest, ModelDrafter, PyExecutor, SamplingParams
+from specstep.drafter.auto_drafter import AutoDrafter
+from specstep.drafter.pass_cost import PassCost
+from support.engines import FunctionDrafter, TableEngine, counting_table, make_sampler, run
+
+VOCAB = 640
+
+
+def draft_table(accuracy):
+    """A counting draft that is wrong after a fixed share of tokens."""
+    is_right = torch.rand(VOCAB, 1, generator=torch.Generator().manual_seed(0)) < accuracy
+    return counting_table(VOCAB).where(is_right, counting_table(VOCAB, 7))
+
+
+def flat_to_eight(rows):
+    return max(1, rows / 8)
+
+
+def cheap(rows):
+    return 0.05 * flat_to_eight(rows)
+
+
+class Rig:
+    """An executor under `auto` whose passes advance a fake clock."""
+
+    def __init__(self, table, verify=flat_to_eight, draft=cheap, *, copies=False, model=None):
+        self.now, self.verify, sampler = 0.0, verify, make_sampler()
+        target = TableEngine(counting_table(VOCAB), on_pass=lambda rows: self.spend(verify(rows)))
+        self.draft = TableEngine(table, on_pass=lambda rows: self.spend(draft(rows)))
+        drafter = AutoDrafter(
+            model or ModelDrafter(self.draft, sampler, 16),
+            PassCost(0.3, free_rows=10),
+            PassCost(0.01, free_rows=10),
+            may_copy=lambda request: copies,
+            clock=lambda: self.now,
+        )
+        self.executor = PyExecutor(target, sampler, drafter, draft_len=16)
+
+    def spend(self, seconds):
+        self.now += seconds
+
+    def speed_up(self, tokens, batch=1, **options):
+        start, params = self.now, SamplingParams(max_tokens=tokens, **options)
+        self.requests = [LlmRequest(i, [i], params) for i in range(batch)]
+        outputs = run(self.executor, self.requests)
+        assert outputs == [[(i + 1 + t) % VOCAB for t in range(tokens)] for i in range(batch)]
+        return tokens * self.verify(batch) / (self.now - start)
+
+
+def test_a_slow_draft_that_is_never_right_is_dropped():
+    assert Rig(draft_table(0), draft=lambda rows: 0.5).speed_up(600) > 0.97
+
+
+def test_a_cheap_draft_that_is_never_right_costs_little_even_on_short_requests():
+    rig = Rig(draft_table(0))
+    assert min(rig.speed_up(128) for _ in range(4)) > 0.97
+
+
+def test_a_good_draft_is_dropped_when_rows_are_not_free():
+    rig = Rig(draft_table(0.9), verify=lambda rows: rows, draft=lambda rows: 0.05 * rows)
+    assert rig.speed_up(150, batch=32) > 0.97
+
+
+@pytest.mark.parametrize("accuracy", [0.5, 0.7, 0.9])
+def test_auto_is_about_as_fast_as_the_best_fixed_length(accuracy):
+    table = draft_table(accuracy)
+    best = max(Rig(table).speed_up(400, draft_len=length) for length in (2, 3, 5, 7))
+    assert Rig(table).speed_up(400) > 0.93 * best
+
+
+def test_noisy_timings_do_not_stop_speculation():
+    rng = random.Random(0)
+    rig = Rig(draft_table(0.7), verify=lambda rows: flat_to_eight(rows) * rng.uniform(0.8, 1.2))
+    rig.speed_up(500)
+    assert rig.requests[0].speculation.steps < 220
+
+
+def test_an_unsure_draft_stops_early():
+    sure = draft_table(0.7)
+    is_right = sure.argmax(-1) == counting_table(VOCAB).argmax(-1)
+    knows_its_limits = sure.where(is_right[:, None], sure / 30)
+    assert Rig(knows_its_limits).speed_up(500) > 1.05 * Rig(sure).speed_up(500)
+
+
+def test_speculation_comes_back_when_the_draft_becomes_good():
+    rig = Rig(draft_table(0))
+    rig.speed_up(300)
+    rig.draft.table = draft_table(1)
+    assert rig.speed_up(600) > 2
+
+
+def test_a_good_match_is_copied_without_running_the_model():
+    rig = Rig(draft_table(0.5), copies=True)
+    assert rig.speed_up(300, prediction=range(1, 301)) > 6
+    assert not rig.draft.feeds
+
+
+def test_a_wrong_prediction_gives_way_to_the_model():
+    rig = Rig(draft_table(0.9), copies=True)
+    assert rig.speed_up(300, prediction=range(300, 0, -1)) > 3
+
+
+def test_a_request_with_its_own_length_gets_exactly_that():
+    rig = Rig(draft_table(0), draft=lambda rows: 5)
+    rig.speed_up(20, draft_len=3)
+    assert rig.requests[0].speculation.drafted == 3 * 16 + 2 + 1
+
+
+def test_a_users_drafter_is_used_only_while_it_pays():
+    def drafter(step):
+        return FunctionDrafter(lambda r: [(r.tokens[-1] + step + i) % VOCAB for i in range(30)])
+
+    assert Rig([0.0], model=drafter(1)).speed_up(300) > 5
+    assert Rig([0.0], lambda rows: 1 + rows / 8, model=drafter(2)).speed_up(600) > 0.97
+
+
+def test_one_slow_first_pass_does_not_distort_the_estimate():
+    cost = PassCost(1, free_rows=10)
+    for rows, seconds in [(4, 500), (4, 2), (4, 2), (1, 2), (1, 2), (64, 8), (64, 8)]:
+        cost.record(rows, seconds)
+    assert [cost(rows) for rows in (1, 4, 64)] == pytest.approx([2, 2, 8], rel=0.02)

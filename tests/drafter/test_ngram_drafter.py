@@ -1,0 +1,64 @@
+import random
+
+import pytest
+
+from specstep import LlmRequest, NGramDrafter, SamplingParams, ScheduledRequests
+from specstep.drafter.suffix_automaton import SuffixAutomaton
+
+
+def draft(drafter, request):
+    drafter.prepare_draft_tokens(ScheduledRequests(generation_requests=[request]))
+    assert request.py_draft_logits is None
+    return request.py_draft_tokens
+
+
+def test_the_automaton_finds_the_longest_repeated_suffix():
+    rng = random.Random(0)
+    for _ in range(30):
+        text, automaton = "", SuffixAutomaton()
+        for letter in rng.choices("abc", k=60):
+            text += letter
+            automaton.append(ord(letter))
+            longest = max(n for n in range(len(text)) if text[len(text) - n :] in text[:-1])
+            length, end = automaton.repeat
+            assert length == longest
+            assert end < len(text) and text[end - length : end] == text[len(text) - length :]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([1, 2, 3, 7, 8, 9, 0, 3, 4, 2, 3, 5, 1, 2, 3], [7, 8, 9, 0]),
+        ([5, 1, 2, 1, 2], [1, 2, 1, 2]),
+        ([1, 2, 3], []),
+    ],
+)
+def test_it_copies_what_followed_the_longest_match(tokens, expected):
+    assert draft(NGramDrafter(4), LlmRequest(0, tokens)) == expected
+
+
+PREDICTION = list(range(100, 200))
+EDITS = {
+    "unchanged": PREDICTION,
+    "replaced": [*PREDICTION[:40], 7, 8, *PREDICTION[42:]],
+    "inserted": [*PREDICTION[:40], 7, 8, *PREDICTION[40:]],
+    "deleted": PREDICTION[:10] + PREDICTION[70:],
+    "moved": PREDICTION[50:] + PREDICTION[:50],
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_prediction_is_found_again_within_a_few_tokens_of_an_edit(edit):
+    drafter, request = NGramDrafter(1), LlmRequest(0, [0], SamplingParams(prediction=PREDICTION))
+    misses = 0
+    for token in EDITS[edit]:
+        misses += draft(drafter, request) != [token]
+        request.tokens.append(token)
+    assert misses <= (0 if edit == "unchanged" else 4)
+
+
+def test_a_prediction_keeps_its_place_among_repeated_lines():
+    prediction = [token for line in range(20) for token in (1, 2, 3, 4, 10 + line)]
+    drafter, request = NGramDrafter(3), LlmRequest(0, [0], SamplingParams(prediction=prediction))
+    request.tokens += [*prediction[:54], 99, 1, 2, 3, 4]
+    assert draft(drafter, request) == [21, 1, 2]
