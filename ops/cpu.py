@@ -1,7 +1,7 @@
 """The model operations on the C++ kernels in `csrc/model`."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from struct import Struct, pack
 
@@ -20,6 +20,7 @@ from specstep.ops.backend import (
 )
 from specstep.ops.cpu_calls import FLOAT_CODES, check_tensor, dense_rows
 from specstep.ops.cpu_memory import Arena
+from specstep.ops.cpu_replay import RecordedCall, Replay
 
 # What follows the shared members in `LinearCall` and `AttentionCall`.
 _linear_fields = Struct("3P2q").pack
@@ -58,6 +59,7 @@ class CpuBackend:
         # The x86 paths give the same bits; the portable one has no fused multiply-add.
         self.name = "cpu-x86" if library.fuses_multiply_add() else "cpu-portable"
         self._arena = Arena()
+        self._recording: list[RecordedCall] | None = None
 
     def pack(
         self,
@@ -103,7 +105,10 @@ class CpuBackend:
             added = residual.data_ptr()
         out = x.new_empty((rows, outputs))
         fields = _linear_fields(x.data_ptr(), added, out.data_ptr(), rows, get_num_threads())
-        self._library.linear(weight.matrix + cpu_calls.norm_bytes(norm, weight.inputs) + fields)
+        fixed = weight.matrix + cpu_calls.norm_bytes(norm, weight.inputs)
+        self._library.linear(fixed + fields)
+        if self._recording is not None:
+            self._recording.append(RecordedCall(False, fixed, (weight, norm), x, residual, out))
         return out
 
     def embed(self, weight: PackedWeight, token_ids: Tensor) -> Tensor:
@@ -134,9 +139,28 @@ class CpuBackend:
         qkv = dense_rows("qkv", qkv, rows, (heads + 2 * kv_heads) * head_dim)
         out = qkv.new_empty((rows, heads * head_dim))
         fields = _attention_fields(qkv.data_ptr(), out.data_ptr(), get_num_threads())
-        if fault := self._library.attention(spec_bytes + page_bytes + batch_bytes + fields):
-            raise ValueError(cpu_calls.ATTENTION_FAULTS[fault])
+        fixed = spec_bytes + page_bytes
+        cpu_calls.raise_fault(self._library.attention(fixed + batch_bytes + fields))
+        if self._recording is not None:
+            self._recording.append(RecordedCall(True, fixed, (spec, cache), qkv, None, out))
         return out
+
+    def record(self, layers: Callable[[Tensor, RaggedBatch], Tensor], inputs: int) -> Replay:
+        """Returns a faster equivalent of `layers`, which is run once here, on no rows.
+
+        Args:
+            layers: Maps `[rows, inputs]` float32 and its batch to new activations, through
+                nothing but this backend's `linear` and `attention`, in the same way every time.
+            inputs: The width of its input.
+        """
+        x = torch.empty((0, inputs), dtype=float32, device=_CPU)
+        zero = x.new_zeros(1, dtype=torch.int32)
+        self._recording = calls = []
+        try:
+            result = layers(x, RaggedBatch(zero[:0], zero, zero.new_empty((0, 0)), max_rows=0))
+        finally:
+            self._recording = None
+        return Replay(self._library, calls, x, result)
 
     def _own(self, weight: PackedWeight) -> _Weight:
         if not isinstance(weight, _Weight) or weight.library is not self._library:

@@ -19,8 +19,7 @@ from specstep.ops.backend import AttentionSpec, KvPages, RaggedBatch, RmsNorm
 FLOAT_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 INT8_CODE = 3
 NO_NORM = pack("Pd", 0, 0.0)
-ATTENTION_FAULTS = (
-    None,
+_BATCH_FAULTS = (
     "row_starts must rise from 0 to at most the number of rows",
     "a sequence's positions must be consecutive and not negative",
     "a position lies past the rotary table",
@@ -53,6 +52,12 @@ class Encoder(Generic[_Source]):
             known = self._known
             known[key] = self._encode(source), weakref.ref(source, lambda _: known.pop(key, None))
         return self._known[key][0]
+
+
+def raise_fault(fault: int) -> None:
+    """Raises the error for a C++ `Fault`, if there was one."""
+    if fault:
+        raise ValueError(_BATCH_FAULTS[fault - 1])
 
 
 def check_tensor(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | None) -> None:

@@ -60,9 +60,7 @@ struct Product {
       UNROLL for (int v = 0; v < kTileVectors; ++v) vectors[v] = load(right[v] + i * right_stride);
       UNROLL for (int q = 0; q < Queries; ++q) {
         const Floats factor = splat(factors[q * left_stride + i]);
-        UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          tile[q][v] = madd(vectors[v], factor, tile[q][v]);
-        }
+        UNROLL for (int v = 0; v < kTileVectors; ++v) add_product(tile[q][v], vectors[v], factor);
       }
     }
     const int64_t stride = sums_stride;

@@ -1,10 +1,8 @@
 // `Backend.attention`: checks the batch, caches its keys and values, and shares out the queries.
 #include "attend.h"
+#include "kernels.h"
 
 namespace {
-
-// Python has a message for each of these numbers.
-enum Fault { kNone, kRowStarts, kPositions, kPastRotary, kPastTable, kPageNumber };
 
 Fault check_sequence(const AttentionCall& call, int64_t sequence) {
   const Batch& batch = call.batch;
@@ -27,6 +25,7 @@ Fault check_sequence(const AttentionCall& call, int64_t sequence) {
 struct Task {
   int64_t sequence, kv_head;
   Range queries;
+  bool is_whole;  // It has them all, so no other task reads the keys that this pass adds.
 };
 
 Range heads_of(const Spec& spec, int64_t kv_head) {
@@ -37,11 +36,11 @@ void list_tasks(const AttentionCall& call, std::vector<Task>& tasks) {
   tasks.clear();
   for (int64_t sequence = 0; sequence < call.batch.sequences; ++sequence) {
     for (int64_t kv_head = 0; kv_head < call.spec.kv_heads; ++kv_head) {
-      const int64_t count = call.batch.rows_of(sequence).size() * heads_of(call.spec, kv_head).size();
-      const EvenSplit groups({0, count}, kGroupQueries);
+      const int64_t rows = call.batch.rows_of(sequence).size();
+      const EvenSplit groups({0, rows * heads_of(call.spec, kv_head).size()}, kGroupQueries);
       // The last queries see the most keys, and long tasks are best started first.
       for (int64_t g = groups.count() - 1; g >= 0; --g) {
-        tasks.push_back({sequence, kv_head, groups[g]});
+        tasks.push_back({sequence, kv_head, groups[g], groups.count() == 1});
       }
     }
   }
@@ -91,34 +90,38 @@ void attend(const AttentionCall& call, const Task& task) {
 }
 
 template <class T>
-void run(const AttentionCall& call, const std::vector<Task>& tasks) {
-  const int64_t kv_heads = call.spec.kv_heads, count = tasks.size();
-#pragma omp parallel num_threads(call.threads)
-  {
-#pragma omp for schedule(static, 1)
-    for (int64_t i = 0; i < call.batch.sequences * kv_heads; ++i) {
-      cache_rows<T>(call, i / kv_heads, i % kv_heads);
-    }
-#pragma omp for schedule(dynamic) nowait
-    for (int64_t i = 0; i < count; ++i) attend<T>(call, tasks[i]);
+void run(const AttentionCall& call, const std::vector<Task>& tasks, const Team& team) {
+  int64_t shared_heads = 0;
+  for (const Task& task : tasks) {
+    if (task.is_whole || task.queries.begin > 0) continue;
+    if (shared_heads++ % team.size == team.index) cache_rows<T>(call, task.sequence, task.kv_head);
   }
+  if (shared_heads) team.wait();
+  team.claim(tasks.size(), 1, [&](Range claimed) {
+    for (int64_t t = claimed.begin; t < claimed.end; ++t) {
+      if (tasks[t].is_whole) cache_rows<T>(call, tasks[t].sequence, tasks[t].kv_head);
+      attend<T>(call, tasks[t]);
+    }
+  });
 }
 
 }  // namespace
 
-// Returns a `Fault`, having written nothing, if the batch points outside its tensors.
-SPECSTEP_EXPORT int attention(const AttentionCall& call) {
-  const KernelTimer timer;
-  const Batch& batch = call.batch;
-  if (batch.row_starts[0] != 0) return kRowStarts;
-  for (int64_t sequence = 0; sequence < batch.sequences; ++sequence) {
+Fault check_attention(const AttentionCall& call) {
+  if (call.batch.row_starts[0] != 0) return kRowStarts;
+  for (int64_t sequence = 0; sequence < call.batch.sequences; ++sequence) {
     if (const Fault fault = check_sequence(call, sequence)) return fault;
   }
+  return kNone;
+}
+
+void run_attention(const AttentionCall& call, const Team& team) {
   static thread_local std::vector<Task> tasks;
   list_tasks(call, tasks);
-  with_float_type(call.pages.dtype, [&](auto type) { run<decltype(type)>(call, tasks); });
+  with_float_type(call.pages.dtype, [&](auto type) { run<decltype(type)>(call, tasks, team); });
+  if (team.index > 0) return;
   // Padding rows go on through the model, where leftover subnormals would be slow.
+  const Batch& batch = call.batch;
   const int64_t width = call.spec.heads * call.spec.head_dim;
   std::fill(call.out + batch.row_starts[batch.sequences] * width, call.out + batch.rows * width, 0);
-  return kNone;
 }

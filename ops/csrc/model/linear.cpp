@@ -1,14 +1,6 @@
-// `Backend.linear`: norm, matrix product, bias, gate and residual in one parallel region.
+// `Backend.linear`: norm, matrix product, bias, gate and residual.
+#include "kernels.h"
 #include "tile.h"
-
-struct LinearCall {
-  Matrix matrix;
-  Norm norm;
-  const float* x;
-  const float* residual;  // May be null.
-  float* out;
-  int64_t rows, threads;
-};
 
 namespace {
 
@@ -50,7 +42,7 @@ class Chunk {
   static constexpr int64_t kCellBytes = sizeof(typename Format::Cell);
 
  public:
-  // `inputs` is shared, and ordered `[tile][step][row of the tile]`.
+  // `inputs` is ordered `[tile][step][row of the tile]`.
   Chunk(const LinearCall& call, const Layout<Format>& layout, Range rows, Input* inputs)
       : call_(call),
         layout_(layout),
@@ -58,10 +50,8 @@ class Chunk {
         tiles_({0, rows.size()}, kTileRows),
         inputs_(inputs) {}
 
-  // Norms and converts this thread's share of the rows.
-  void prepare_inputs() const {
-    const int64_t share = ceil_div(rows_.size(), omp_get_num_threads());
-    const Range mine = {omp_get_thread_num() * share, (omp_get_thread_num() + 1) * share};
+  // Norms and converts some of the chunk's rows.
+  void prepare_inputs(Range mine) const {
     for (int64_t t = 0; t < tiles_.count(); ++t) {
       const Range tile = tiles_[t], rows = tile.overlap(mine);
       for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -70,20 +60,12 @@ class Chunk {
     }
   }
 
-  // Takes strips until none is left. Shares shrink, so a slowed core does not hold up the rest.
-  void compute(std::atomic<int64_t>& next_strip) const {
-    const int64_t threads = omp_get_num_threads(), strips = layout_.strips;
-    const int64_t strip_bytes = layout_.steps * kPlanes * kCellBytes;
-    const int64_t least =
-        std::min(ceil_div(kLeastClaimBytes, strip_bytes), ceil_div(strips, threads));
-    for (int64_t begin = next_strip; begin < strips;) {
-      const int64_t share = std::max(least, (strips - begin) / (2 * threads));
-      const int64_t end = std::min(strips, begin + share);
-      if (!next_strip.compare_exchange_weak(begin, end)) continue;
-      const EvenSplit groups({begin, end}, kClaimColumns / kStripWidth);
+  void compute(const Team& team) const {
+    const int64_t least = ceil_div(kLeastClaimBytes, layout_.steps * kPlanes * kCellBytes);
+    team.claim(layout_.strips, least, [&](Range strips) {
+      const EvenSplit groups(strips, kClaimColumns / kStripWidth);
       for (int64_t g = 0; g < groups.count(); ++g) compute_strips(groups[g]);
-      begin = next_strip;
-    }
+    });
   }
 
  private:
@@ -171,26 +153,28 @@ class Chunk {
 };
 
 template <class Format>
-void run(const LinearCall& call, const Layout<Format>& layout) {
-  static thread_local Scratch scratch;
+void run(const LinearCall& call, const Layout<Format>& layout, const Team& team) {
+  using Input = typename Format::Input;
+  if (call.rows == 1) {
+    // Each thread prepares a lone row for itself, which is quicker than waiting for another.
+    static thread_local Scratch scratch;
+    const Chunk<Format> chunk(call, layout, {0, 1}, scratch.get<Input>(layout.steps));
+    chunk.prepare_inputs({0, 1});
+    return chunk.compute(team);
+  }
   const EvenSplit chunks({0, call.rows}, kChunkRows);
   for (int64_t c = 0; c < chunks.count(); ++c) {
-    auto* inputs = scratch.get<typename Format::Input>(chunks[c].size() * layout.steps);
-    const Chunk<Format> chunk(call, layout, chunks[c], inputs);
-    alignas(kCacheLine) std::atomic<int64_t> next_strip{0};
-#pragma omp parallel num_threads(call.threads) firstprivate(chunk)
-    {
-      chunk.prepare_inputs();
-#pragma omp barrier
-      chunk.compute(next_strip);
-    }
+    if (c > 0) team.wait();
+    const int64_t rows = chunks[c].size(), share = ceil_div(rows, team.size);
+    const Chunk<Format> chunk(call, layout, chunks[c], team.share<Input>(rows * layout.steps));
+    chunk.prepare_inputs({team.index * share, (team.index + 1) * share});
+    team.wait();
+    chunk.compute(team);
   }
 }
 
 }  // namespace
 
-SPECSTEP_EXPORT int linear(const LinearCall& call) {
-  const KernelTimer timer;
-  with_layout(call.matrix, [&](auto layout) { run(call, layout); });
-  return 0;
+void run_linear(const LinearCall& call, const Team& team) {
+  with_layout(call.matrix, [&](auto layout) { run(call, layout, team); });
 }

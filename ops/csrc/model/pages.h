@@ -37,7 +37,6 @@ struct AttentionCall {
   Pages pages;
   Batch batch;
   float *qkv, *out;
-  int64_t threads;
 
   // Heads are numbered across a row of `qkv`: queries, then keys, then values.
   float* head(int64_t row, int64_t number) const {

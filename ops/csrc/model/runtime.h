@@ -1,17 +1,10 @@
-// Threads, scratch memory, timing, and the steps from run-time values to template arguments.
+// Ranges, scratch memory, timing, and the steps from run-time values to template arguments.
 #pragma once
 
 #include <atomic>
 #include <chrono>
 #include <type_traits>
 #include <vector>
-
-#ifdef _OPENMP
-#include <omp.h>
-#else
-inline int omp_get_thread_num() { return 0; }
-inline int omp_get_num_threads() { return 1; }
-#endif
 
 #include "export.h"
 #include "numerics.h"
@@ -67,9 +60,14 @@ class EvenSplit {
 class Scratch {
  public:
   template <class T>
+  bool holds(int64_t count) const {
+    return count * sizeof(T) <= lines_.size() * sizeof(Line);
+  }
+
+  template <class T>
   T* get(int64_t count) {
-    const size_t needed = ceil_div(count * sizeof(T), kCacheLine);
-    if (lines_.size() < needed) lines_ = std::vector<Line>(needed + needed / 4);
+    // A quarter to spare, since a growing sequence asks for a little more each time.
+    if (!holds<T>(count)) lines_ = std::vector<Line>(count * sizeof(T) / sizeof(Line) * 5 / 4 + 1);
     return reinterpret_cast<T*>(lines_.data());
   }
 

@@ -21,12 +21,6 @@ INLINE void prefetch_cell(const char* address) {
   UNROLL for (size_t line = 0; line < sizeof(Cell); line += kCacheLine) prefetch(address + line);
 }
 
-// Makes the compiler step one pointer from plane to plane, not spill a pointer for each.
-INLINE void next_plane(const char*& address, int64_t plane_bytes) {
-  address += plane_bytes;
-  asm("" : "+r"(address));
-}
-
 // Calls `body(plane, cell)` for one step's cells, and prefetches those at `ahead`.
 template <class Format, class Body>
 INLINE void for_each_cell(const Layout<Format>& layout, int64_t index, int64_t ahead, Body body) {
@@ -36,7 +30,7 @@ INLINE void for_each_cell(const Layout<Format>& layout, int64_t index, int64_t a
   UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
     prefetch_cell<Cell>(cell + distance);
     body(plane, *reinterpret_cast<const Cell*>(cell));
-    next_plane(cell, layout.plane_bytes);
+    cell = opaque(cell + layout.plane_bytes);  // One register serves every plane.
   }
 }
 
@@ -52,8 +46,8 @@ __attribute__((noinline)) void multiply(const Tile<FloatFormat<T>>& tile) {
       const Pair weights = cell.widen();
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats input = splat(inputs[r].values[k]);
-        low[r] = madd(weights.low, input, low[r]);
-        high[r] = madd(weights.high, input, high[r]);
+        add_product(low[r], weights.low, input);
+        add_product(high[r], weights.high, input);
       }
     });
   }
@@ -69,7 +63,7 @@ INLINE Floats scale_sum(Ints sum, Floats scale) {
 
 template <int Rows>
 __attribute__((noinline)) void multiply(const Tile<Int8Format>& tile) {
-  const auto [shared_layout, first, steps, all_inputs, sums, first_ahead, ahead_stride] = tile;
+  const auto [shared_layout, first, steps, all_inputs, all_sums, first_ahead, ahead_stride] = tile;
   const auto layout = shared_layout;
   for (int64_t step = 0; step < steps; ++step) {
     const auto* inputs = all_inputs + step * Rows;
@@ -85,6 +79,7 @@ __attribute__((noinline)) void multiply(const Tile<Int8Format>& tile) {
     });
     prefetch(layout.scales() + ahead / sizeof(Int8Format::Cell));
     const Pair scale = layout.scales()[first + step].widen();
+    Pair* sums = opaque(all_sums);  // The registers are full, so these stay in memory.
     UNROLL for (int r = 0; r < Rows; ++r) {
       const Floats input_scale = splat(inputs[r].scale);
       sums[r].low = madd(scale_sum(low[r], scale.low), input_scale, sums[r].low);

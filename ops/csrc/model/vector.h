@@ -55,6 +55,13 @@ INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE void store(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
 INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 
+// Hides where a pointer came from, so that the compiler keeps nothing derived from it aside.
+template <class T>
+INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 #if defined(__AVX512F__)
 
 INLINE Floats madd(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
@@ -88,6 +95,22 @@ INLINE Floats load(const Float16* from) {
 }
 
 #endif
+
+// Tells the core that this thread is spinning.
+INLINE void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
+
+// `sum += a * b` in place. Left to choose, GCC moves a tile's sums from register to register.
+INLINE void add_product(Floats& sum, Floats a, Floats b) {
+#if defined(__AVX2__)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = madd(a, b, sum);
+#endif
+}
 
 // `dot_bytes` adds to each lane the products of its four weights and four inputs. Inputs lie in
 // [-127, 127]. A weight is stored with `kByteOffset` added, since VNNI wants one side unsigned.

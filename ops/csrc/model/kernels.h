@@ -1,0 +1,25 @@
+// The two kernels that a layer is made of. A whole team calls each, and leaves it unsynchronised.
+#pragma once
+
+#include "matrix.h"
+#include "pages.h"
+#include "team.h"
+
+struct LinearCall {
+  Matrix matrix;
+  Norm norm;
+  const float* x;
+  const float* residual;  // May be null.
+  float* out;
+  int64_t rows;
+};
+
+void run_linear(const LinearCall& call, const Team& team);
+
+// `ops/cpu_calls.py` has a message for each of these numbers.
+enum Fault { kNone, kRowStarts, kPositions, kPastRotary, kPastTable, kPageNumber };
+
+// Finds out whether a batch points outside its tensors. `run_attention` needs `kNone`.
+Fault check_attention(const AttentionCall& call);
+
+void run_attention(const AttentionCall& call, const Team& team);

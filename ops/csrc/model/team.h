@@ -1,0 +1,94 @@
+// The threads of one parallel region, which may run many kernels before they part.
+#pragma once
+
+#include <thread>
+
+#ifdef _OPENMP
+#include <omp.h>
+#else
+inline int omp_get_thread_num() { return 0; }
+inline int omp_get_num_threads() { return 1; }
+#endif
+
+#include "runtime.h"
+
+// One thread's view of its team. Every thread must call `wait` and `share` in the same order.
+class Team {
+ public:
+  const int64_t index, size;
+
+  // Runs `body(team)` on each of PyTorch's OpenMP threads.
+  template <class Body>
+  static void run(int64_t threads, Body body) {
+    static thread_local Scratch scratch;
+    Shared shared(scratch);
+#pragma omp parallel num_threads(threads)
+    body(Team(shared));
+  }
+
+  // Waits for the others, and starts `claim` from 0 again. It spins, because OpenMP's barrier
+  // makes a system call, and a small model's kernels last only microseconds.
+  void wait() const {
+    const int64_t round = shared_.round.load(std::memory_order_relaxed);
+    if (++shared_.arrived == size) {
+      shared_.arrived.store(0, std::memory_order_relaxed);
+      shared_.claimed.store(0, std::memory_order_relaxed);
+      shared_.round.store(round + 1, std::memory_order_release);
+      return;
+    }
+    for (int64_t spins = 0; shared_.round.load(std::memory_order_acquire) == round; ++spins) {
+      if (spins < kSpins) {
+        relax();
+      } else if (spins < 2 * kSpins) {
+        std::this_thread::yield();
+      } else {
+        // Whoever is late has lost its core, and may need this one.
+        std::this_thread::sleep_for(std::chrono::microseconds(20));
+      }
+    }
+  }
+
+  // Calls `body(range)` for this thread's pieces of `count` items. Its first piece is its own,
+  // and the rest go to whoever is free, ever smaller, so a slowed core holds nobody up.
+  template <class Body>
+  void claim(int64_t count, int64_t least, Body body) const {
+    const auto piece = [&](int64_t left) { return std::max(least, left / (2 * size)); };
+    const int64_t first = std::min(piece(count), ceil_div(count, size)), base = first * size;
+    Range mine = {index * first, (index + 1) * first};
+    while (mine.begin < count) {
+      body(mine.overlap({0, count}));
+      if (base >= count) return;
+      const int64_t next = piece(count - base - shared_.claimed.load(std::memory_order_relaxed));
+      mine.begin = base + shared_.claimed.fetch_add(next, std::memory_order_relaxed);
+      mine.end = mine.begin + next;
+    }
+  }
+
+  // Returns the same memory to every thread.
+  template <class T>
+  T* share(int64_t count) const {
+    if (!shared_.scratch.holds<T>(count)) {
+      wait();
+      if (index == 0) shared_.scratch.get<T>(count);
+      wait();
+    }
+    return shared_.scratch.get<T>(count);
+  }
+
+ private:
+  static constexpr int64_t kSpins = 1000;
+
+  struct Shared {
+    explicit Shared(Scratch& memory) : scratch(memory) {}
+
+    Scratch& scratch;
+    alignas(kCacheLine) std::atomic<int64_t> arrived{0};
+    std::atomic<int64_t> round{0};
+    alignas(kCacheLine) std::atomic<int64_t> claimed{0};
+  };
+
+  explicit Team(Shared& shared)
+      : index(omp_get_thread_num()), size(omp_get_num_threads()), shared_(shared) {}
+
+  Shared& shared_;
+};
