@@ -27,18 +27,24 @@ if TYPE_CHECKING:
     from specstep.outputs import CompletionOutput as CompletionOutput
     from specstep.outputs import RequestOutput as RequestOutput
     from specstep.sampler import TorchSampler as TorchSampler
+    from specstep.speculative_config import DraftTargetDecodingConfig as DraftTargetDecodingConfig
+    from specstep.speculative_config import KvCacheConfig as KvCacheConfig
+    from specstep.speculative_config import NGramDecodingConfig as NGramDecodingConfig
 
 _MODULE_OF = {
     "CompletionOutput": "outputs",
+    "DraftTargetDecodingConfig": "speculative_config",
     "Drafter": "drafter",
     "Feed": "core",
     "GuidedDecodingParams": "core",
+    "KvCacheConfig": "speculative_config",
     "LLM": "llm",
     "LlmRequest": "core",
     "Logprob": "core",
     "ModelDrafter": "drafter",
     "ModelEngine": "models",
     "ModelLoadError": "core",
+    "NGramDecodingConfig": "speculative_config",
     "NGramDrafter": "drafter",
     "PyExecutor": "executor",
     "RankError": "core",

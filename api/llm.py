@@ -20,6 +20,7 @@ from specstep.outputs import RequestOutput
 from specstep.prompts import Conversation, JobBuilder, Prompt
 from specstep.ranks.startup import start
 from specstep.settings import Settings
+from specstep.speculative_config import apply_configs
 
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
@@ -49,10 +50,14 @@ class LLM:
         kv_cache_tokens: The size of the KV cache; by default it follows the free memory.
         enable_prefix_caching: Lets prompts reuse the cached start of earlier ones.
         backend: `"auto"` runs the target natively where it can, and else through transformers.
+            `"pytorch"` is TensorRT-LLM's name for it.
         revision: The target's branch, tag or commit on the hub.
         draft_revision: The draft's.
         trust_remote_code: Allows code from a model's repository to run.
         progress: Called while loading with `"target"` or `"draft"`, the work done and the total.
+        speculative_config: `draft` and `draft_len` as TensorRT-LLM takes them.
+        kv_cache_config: `kv_cache_tokens` and `enable_prefix_caching` likewise.
+        disable_overlap_scheduler: Has no effect. TensorRT-LLM scripts pass it.
 
     Raises:
         ValueError: An argument is bad.
@@ -80,11 +85,14 @@ class LLM:
         max_num_tokens: int = 512,
         kv_cache_tokens: int | None = None,
         enable_prefix_caching: bool = True,
-        backend: Literal["auto", "native", "transformers"] = "auto",
+        backend: Literal["auto", "native", "transformers", "pytorch"] = "auto",
         revision: str | None = None,
         draft_revision: str | None = None,
         trust_remote_code: bool = False,
         progress: Callable[[str, int, int], None] | None = None,
+        speculative_config: Any = None,
+        kv_cache_config: Any = None,
+        disable_overlap_scheduler: bool = True,
     ) -> None:
         settings = Settings(
             model=model,
@@ -104,12 +112,13 @@ class LLM:
             max_num_tokens=max_num_tokens,
             kv_cache_tokens=kv_cache_tokens,
             enable_prefix_caching=enable_prefix_caching,
-            backend=backend,
+            backend="auto" if backend == "pytorch" else backend,
             revision=revision,
             draft_revision=draft_revision,
             trust_remote_code=trust_remote_code,
             progress=progress,
         )
+        settings = apply_configs(settings, speculative_config, kv_cache_config)
         self._checkpoint, builder, driver = start(settings)
         self._max_seq_len = driver.executor.max_seq_len
         self._parts: tuple[JobBuilder, Driver] | None = (builder, driver)
