@@ -8,6 +8,7 @@ from specstep.core.communicator import Communicator
 from specstep.models.architecture import Architecture
 from specstep.models.decoder_weights import DecoderWeights, LayerWeights
 from specstep.ops.backend import AttentionSpec, Backend, KvPages, RaggedBatch
+from specstep.ops.cpu import CpuBackend
 
 
 class Decoder:
@@ -46,6 +47,10 @@ class Decoder:
             for layer, window in zip(weights.layers, architecture.windows, strict=True)
         ]
         *self._early_layers, self._last_layer = zip(weights.layers, caches, specs, strict=True)
+        self._replay = None
+        # Collectives between the kernels cannot be recorded.
+        if isinstance(backend, CpuBackend) and communicator.size == 1 and self._early_layers:
+            self._replay = backend.record(self._run_early_layers, weights.embedding.num_inputs)
 
     def hidden_states(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
         """Runs and caches a batch.
@@ -59,8 +64,7 @@ class Decoder:
             `[wanted, hidden]` float32, the input of the final norm.
         """
         x = self.weights.embedding.look_up(token_ids)
-        for layer, cache, spec in self._early_layers:
-            x = _finish_layer(layer, x, self._attend(layer, x, cache, batch, spec))
+        x = (self._replay or self._run_early_layers)(x, batch)
 
         # Once the last layer has cached them, the other rows are of no more use.
         layer, cache, spec = self._last_layer
@@ -71,6 +75,11 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """Turns `[rows, hidden]` from `hidden_states` into `[rows, vocab]` float32."""
         return self.weights.head.apply(hidden, self.weights.final_norm)
+
+    def _run_early_layers(self, x: Tensor, batch: RaggedBatch) -> Tensor:
+        for layer, cache, spec in self._early_layers:
+            x = _finish_layer(layer, x, self._attend(layer, x, cache, batch, spec))
+        return x
 
     def _attend(
         self,
