@@ -169,15 +169,15 @@ def kernel_step(inputs: Inputs) -> Callable[[], Tensor]:
     return lambda: kernels.verify(logits, table, key, drafts)
 
 
-def _milliseconds(step: Step, pool: list[Inputs], seconds: float) -> float:
+def _milliseconds(step: Step, pool: list[Inputs], seconds: float, least: int = 5) -> float:
     """Averages over the pool, since a step's time depends on how many of its drafts pass.
 
     Returns:
-        The median of such averages, from as many passes as fit in `seconds`, and at least one.
+        The median of such averages, from as many passes as fit in `seconds`, or `least`.
     """
     passes: list[float] = []
     deadline = time.perf_counter() + seconds
-    while not passes or time.perf_counter() < deadline:
+    while len(passes) < least or time.perf_counter() < deadline:
         total = 0.0
         for inputs in pool:
             work, start = step(inputs), time.perf_counter()
@@ -193,13 +193,12 @@ def _measure(whole: Inputs, batch: int, seconds: float) -> dict[str, float]:
     parts = zip(*(tensor.split(batch) for tensor in tensors), strict=True)
     pool = [Inputs(*part, params=whole.params) for part in parts]
     sampler, generator = _SamplerStep(batch, whole.params), torch.Generator()
-    sampler(pool[0])()
     return {
         "sampler_ms": _milliseconds(sampler, pool, seconds),
         "kernel_ms": _milliseconds(kernel_step, pool, seconds),
         "amax_ms": _milliseconds(lambda x: lambda: x.target_logits.amax(dim=-1), pool, seconds),
         "baseline_ms": _milliseconds(
-            lambda x: lambda: baseline_verify(x, generator), pool[:1], seconds
+            lambda x: lambda: baseline_verify(x, generator), pool[:1], seconds, least=1
         ),
         "acceptance": sampler.acceptance(),
     }

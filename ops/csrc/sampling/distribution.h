@@ -2,17 +2,7 @@
 #pragma once
 
 #include "prefix.h"
-
-// `exp(z)`: a token's probability, up to the row's total.
-struct Weight {
-  float largest, scale;
-
-  template <class T>
-  INLINE T z(T logit) const {
-    return (logit - largest) * scale;
-  }
-  INLINE Floats operator()(Floats logits) const { return exponential(z(logits)); }
-};
+#include "weight.h"
 
 // Keeps the logits above `value`, and those equal to it up to the token `last`.
 struct Cut {
@@ -28,32 +18,15 @@ struct Cut {
   }
   bool is_tighter_than(Cut other) const { return other.keeps(value, last); }
 
-  // Zeroes `weights` for the dropped tokens among those from `first` on.
-  INLINE Floats apply(Floats weights, Floats logits, int64_t first) const {
-    if (first + kLanes - 1 <= last) return logits >= value ? weights : Floats{};
-    const Floats tied = lane_numbers() + int32_t(first) <= last ? weights : Floats{};
-    return logits > value ? weights : logits == value ? tied : Floats{};
+  // Zeroes the `weights` of the ties that it drops, among the tokens from `first` on.
+  INLINE Floats drop_ties(Floats weights, Floats logits, int32_t first) const {
+    return logits == value ? (lane_numbers() + first <= last ? weights : Floats{}) : weights;
   }
 };
 
 // The cut after the first `count` tokens in order, or after all the finite ones if they are fewer.
 inline Cut top_k_cut(const Row& row, int64_t count) {
   return Cut::after(PrefixSearch(row, Count{}, count, row.vocab()).run(), row);
-}
-
-// The lowest logit whose `z` reaches `log_min_p`, by bisection over the floats themselves.
-inline float min_p_floor(Weight weight, float log_min_p) {
-  const auto flip = [](int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; };
-  int64_t low = flip(bit_cast<int32_t>(kLowest)), high = flip(bit_cast<int32_t>(weight.largest));
-  while (low < high) {
-    const int64_t middle = low + (high - low) / 2;
-    if (weight.z(bit_cast<float>(flip(middle))) >= log_min_p) {
-      high = middle;
-    } else {
-      low = middle + 1;
-    }
-  }
-  return bit_cast<float>(flip(low));
 }
 
 // What a caller will ask of a row. Each level includes those before it.
@@ -65,16 +38,17 @@ class Distribution {
       : row_(logits, index), filters_(filters) {}
 
   // Call once, before anything else. Only `row()` may be used if the row turns out to be bad.
-  void prepare(Need need) {
+  // `next`, if given, is fetched from memory while this row keeps the processor busy.
+  void prepare(Need need, const Row* next = nullptr) {
     row_.scan();
     if (need == Need::kScan || !row_.is_good()) return;
-    weight_ = {row_.largest(), filters_.scale};
-    if (filters_.log_min_p > -kInfinity) cut_.value = min_p_floor(weight_, filters_.log_min_p);
-    if (filters_.top_k > 0 && filters_.top_k < row_.vocab()) tighten(top_k_cut(row_, filters_.top_k));
-    if (need == Need::kTotal || filters_.top_p < 1) total_ = sum_weights();
-    if (filters_.top_p < 1) {
-      const PrefixSearch search(row_, weight_, filters_.top_p * total_, total_);
-      const Prefix prefix = search.run(cut_.value);
+    const auto [scale, log_min_p, top_p, top_k] = filters_;
+    weight_ = Weight(row_.largest(), scale);
+    if (log_min_p > -kInfinity) tighten({weight_.logit_at(log_min_p)});
+    if (top_k > 0 && top_k < row_.vocab()) tighten(top_k_cut(row_, top_k));
+    if (need == Need::kTotal || top_p < 1) total_ = sum_weights(next ? *next : row_);
+    if (top_p < 1) {
+      const Prefix prefix = PrefixSearch(row_, weight_, top_p * total_, total_).run(cut_.value);
       if (tighten(Cut::after(prefix, row_))) total_ = prefix.reached;
     }
   }
@@ -82,29 +56,23 @@ class Distribution {
   const Row& row() const { return row_; }
   double total() const { return total_; }
 
-  // No token below this logit adds to a sum: all of them together are lost in its rounding.
-  float floor() const {
-    return std::max(cut_.value, std::nextafter(weight_.largest - 32 / weight_.scale, kLowest));
-  }
+  // Tokens below this logit weigh nothing.
+  float floor() const { return weight_.floor(); }
 
-  // The weights of the tokens from `first` on, given their logits.
-  INLINE Floats weights(Floats logits, int64_t first) const {
-    return cut_.apply(weight_(logits), logits, first);
-  }
-
-  INLINE void group_weights(int64_t group, float* out) const {
+  // Writes the weights of the group that starts at the token `first`.
+  INLINE void group_weights(int64_t first, float* out) const {
     float buffer[kGroupSize];
-    const float* logits = row_.group(group, buffer);
+    const float* logits = row_.group(first / kGroupSize, buffer);
+    const Weight weight = weight_;
+    UNROLL for (int i = 0; i < kGroupSize; i += kLanes) store(out + i, weight(load(logits + i)));
+    if (first + kGroupSize - 1 <= cut_.last) return;
     UNROLL for (int i = 0; i < kGroupSize; i += kLanes) {
-      store(out + i, weights(load(logits + i), group * kGroupSize + i));
+      store(out + i, cut_.drop_ties(load(out + i), load(logits + i), first + i));
     }
   }
 
   // For each group from `first` on, a weight that none of its tokens exceeds.
-  INLINE Floats bounds(int64_t first) const {
-    const Floats maxima = load(row_.maxima() + first);
-    return maxima >= cut_.value ? weight_(maxima) : Floats{};
-  }
+  INLINE Floats bounds(int64_t first) const { return weight_(load(row_.maxima() + first)); }
 
   double logprob(int64_t token) const {
     const float logit = row_[token];
@@ -116,20 +84,28 @@ class Distribution {
   bool tighten(Cut cut) {
     if (!cut.is_tighter_than(cut_)) return false;
     cut_ = cut;
+    weight_.raise_floor(cut.value);
     return true;
   }
 
-  double sum_weights() const {
+  double sum_weights(const Row& next) const {
+    const Weight weight = weight_;
     Sum sum;
     row_.for_groups(floor(), [&](int64_t first, const float* logits) INLINE_LAMBDA {
-      sum.add<kGroupSize>([&](int i) INLINE_LAMBDA { return weights(load(logits + i), first + i); });
+      next.prefetch_group(first);
+      if (__builtin_expect(first + kGroupSize - 1 <= cut_.last, true)) {
+        return sum.add<kGroupSize>([&](int i) INLINE_LAMBDA { return weight(load(logits + i)); });
+      }
+      float weights[kGroupSize];
+      group_weights(first, weights);
+      sum.add<kGroupSize>([&](int i) INLINE_LAMBDA { return load(weights + i); });
     });
     return sum.total();
   }
 
   Row row_;
   Filters filters_;
-  Weight weight_ = {};
+  Weight weight_;
   Cut cut_;
   double total_ = 1;
 };

@@ -72,14 +72,14 @@ INLINE void for_marked(unsigned marks, Body body) {
   for (; marks; marks &= marks - 1) body(__builtin_ctz(marks));
 }
 
-// Lane `i` of the result is the largest lane of `vector(first + i)`.
-template <int Count = kLanes, class Vector>
-INLINE Floats largest_of_each(int64_t first, Vector vector) {
+// Lane `i` of the result is the largest lane of `vectors[i]`.
+template <int Count = kLanes>
+INLINE Floats largest_of_each(const Floats* vectors) {
   if constexpr (Count == 1) {
-    return vector(first);
+    return *vectors;
   } else {
-    const Floats a = largest_of_each<Count / 2>(first, vector);
-    const Floats b = largest_of_each<Count / 2>(first + Count / 2, vector);
+    const Floats a = largest_of_each<Count / 2>(vectors);
+    const Floats b = largest_of_each<Count / 2>(vectors + Count / 2);
     const Ints even = lane_numbers() * 2;
     return larger(__builtin_shuffle(a, b, even), __builtin_shuffle(a, b, even + 1));
   }

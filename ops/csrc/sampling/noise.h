@@ -48,7 +48,7 @@ class Race {
  public:
   explicit Race(Noise noise) : noise_(noise) {}
 
-  // Returns the winner, or the placeholder if every weight is 0. `weights(group, out)` writes a
+  // Returns the winner, or the placeholder if every weight is 0. `weights(first, out)` writes a
   // group's weights, none of which exceeds its token's weight in `limit`.
   template <class Weights>
   int32_t run(const Distribution& limit, Weights weights) {
@@ -59,7 +59,7 @@ class Race {
       const Floats draws = to_unit(words[0]);
       for_marked(may_win(bounds, draws / float{kGroupSize}), [&](int lane) {
         float group_weights[kGroupSize];
-        weights(base + lane, group_weights);
+        weights((base + lane) * kGroupSize, group_weights);
         enter(base + lane, group_weights, draws[lane], words[1][lane] >> 26);
       });
     }
@@ -104,5 +104,5 @@ class Race {
 
 // Draws from a good row.
 inline int32_t draw(const Distribution& p, Noise noise) {
-  return Race(noise).run(p, [&](int64_t group, float* out) { p.group_weights(group, out); });
+  return Race(noise).run(p, [&](int64_t first, float* out) { p.group_weights(first, out); });
 }

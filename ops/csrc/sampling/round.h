@@ -10,10 +10,14 @@ template <class Body>
 void parallel_for(int64_t count, int threads, Body body) {
   if (threads == 1 || count <= 1) {
     for (int64_t i = 0; i < count; ++i) body(i);
-    return;
-  }
+  } else if (count <= threads) {
+    // Each thread takes the item of its own number, which it may have prefetched.
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+    for (int64_t i = 0; i < count; ++i) body(i);
+  } else {
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (int64_t i = 0; i < count; ++i) body(i);
+    for (int64_t i = 0; i < count; ++i) body(i);
+  }
 }
 
 // `max(share * p - q, 0)`, on the scale of `p`'s weights. Without `q`, the draft was not drawn.
@@ -22,14 +26,14 @@ struct Residual {
   int64_t draft;
   double share;
 
-  INLINE void group_weights(int64_t group, float* out) const {
-    p.group_weights(group, out);
+  INLINE void group_weights(int64_t first, float* out) const {
+    p.group_weights(first, out);
     if (!q) {
-      if (draft / kGroupSize == group) out[draft % kGroupSize] = 0;
+      if (first <= draft && draft < first + kGroupSize) out[draft - first] = 0;
       return;
     }
     float taken[kGroupSize];
-    q->group_weights(group, taken);
+    q->group_weights(first, taken);
     const float factor = std::min(p.total() / (q->total() * share), 1e38);
     UNROLL for (int i = 0; i < kGroupSize; i += kLanes) {
       store(out + i, larger(load(out + i) - factor * load(taken + i), Floats{}));
@@ -43,7 +47,7 @@ struct Residual {
     p.row().for_groups(p.floor(), [&](int64_t first, const float*) INLINE_LAMBDA {
       if (sum.so_far() > needed) return;
       float weights[kGroupSize];
-      group_weights(first / kGroupSize, weights);
+      group_weights(first, weights);
       sum.add<kGroupSize>([&](int i) INLINE_LAMBDA { return load(weights + i); });
     });
     return sum.total() > needed;
@@ -130,8 +134,8 @@ class Round {
 
   Outcome redraw(int i, double share) {
     const Residual rest = residual(i, share);
-    const int32_t token = Race(noise(kRedrawNoise, 0)).run(p(i), [&](int64_t group, float* out) {
-      rest.group_weights(group, out);
+    const int32_t token = Race(noise(kRedrawNoise, 0)).run(p(i), [&](int64_t first, float* out) {
+      rest.group_weights(first, out);
     });
     return token == kPlaceholder ? bonus(i) : Outcome{i, token};
   }
@@ -173,7 +177,10 @@ class Round {
                                                 : Need::kTotal;
     while (prepared_ <= index) {
       const int count = std::min<int>(threads_, rows_.size() - prepared_);
-      parallel_for(count, threads_, [&](int64_t i) { rows_[prepared_ + i].prepare(need); });
+      parallel_for(count, threads_, [&](int64_t i) {
+        const size_t own = prepared_ + i, next = own + threads_;
+        rows_[own].prepare(need, next < rows_.size() ? &rows_[next].row() : nullptr);
+      });
       prepared_ += count;
     }
     return rows_[index];

@@ -40,6 +40,11 @@ class Row {
     return buffer;
   }
 
+  // Asks for the group that starts at the token `first`. A prefetch past the row is harmless.
+  INLINE void prefetch_group(int64_t first) const {
+    dtype_ == kFloat32 ? prefetch_group<float>(first) : prefetch_group<Float16>(first);
+  }
+
   float operator[](int64_t token) const {
     float buffer[kGroupSize];
     return group(token / kGroupSize, buffer)[token % kGroupSize];
@@ -73,6 +78,16 @@ class Row {
   int32_t argmax() const { return find(largest_); }
 
  private:
+  // In bytes. The processor's own prefetching starts again at every page.
+  static constexpr int kScanAhead = 8192;
+
+  template <class T>
+  INLINE void prefetch_group(int64_t first) const {
+    UNROLL for (int i = 0; i < kGroupSize; i += kCacheLine / sizeof(T)) {
+      __builtin_prefetch(as<T>() + first + i, 0, 2);
+    }
+  }
+
   template <class T>
   const T* as() const {
     return reinterpret_cast<const T*>(data_);
@@ -93,34 +108,48 @@ class Row {
 
   template <class T>
   void scan_as() {
-    Floats largest = splat(-kInfinity);
-    Ints not_a_number = {};
+    Floats largest = splat(-kInfinity), sum = {};
     const auto reduce = [&](const auto* logits) INLINE_LAMBDA {
-      Floats most = splat(-kInfinity);
-      UNROLL for (int i = 0; i < kGroupSize; i += kLanes) {
+      Floats most = load(logits), part = most;
+      UNROLL for (int i = kLanes; i < kGroupSize; i += kLanes) {
         const Floats x = load(logits + i);
-        not_a_number = x != x ? Ints{} - 1 : not_a_number;
-        most = larger(most, x);
+        most = larger(most, x), part += x;
       }
+      sum += part;
       return most;
     };
-    const auto whole = [&](int64_t index) INLINE_LAMBDA {
-      return reduce(as<T>() + index * kGroupSize);
-    };
-    const auto partial = [&](int64_t index) {
-      float buffer[kGroupSize];
-      return index < groups() ? reduce(group(index, buffer)) : splat(-kInfinity);
-    };
-    for (int64_t base = 0, end = groups(); base < end; base += kLanes) {
-      const bool is_whole = (base + kLanes) * kGroupSize <= vocab_;
-      const Floats most = is_whole ? largest_of_each(base, whole) : largest_of_each(base, partial);
+    const int64_t whole = vocab_ / kGroupSize, end = groups();
+    for (int64_t base = 0; base < end; base += kLanes) {
+      Floats vectors[kLanes];
+      int lane = 0;
+      for (const int count = std::min<int64_t>(kLanes, whole - base); lane < count; ++lane) {
+        const int64_t first = (base + lane) * kGroupSize;
+        prefetch_group<T>(first + kScanAhead / sizeof(T));
+        vectors[lane] = reduce(as<T>() + first);
+      }
+      for (float buffer[kGroupSize]; lane < kLanes; ++lane) {
+        vectors[lane] = base + lane < end ? reduce(group(base + lane, buffer)) : splat(-kInfinity);
+      }
+      const Floats most = largest_of_each(vectors);
       store(maxima() + base, most);
       largest = larger(largest, most);
     }
+    // A NaN shows in the sum, which is cheaper than a test. So can an overflow, so look again.
+    bool is_suspect = false;
     for (int lane = 0; lane < kLanes; ++lane) {
       largest_ = std::max(largest_, largest[lane]);
-      is_finite_ &= !not_a_number[lane] && largest[lane] < kInfinity;
+      is_suspect |= std::isnan(sum[lane]);
     }
+    is_finite_ = largest_ < kInfinity && !(is_suspect && has_nan());
+  }
+
+  __attribute__((cold)) bool has_nan() const {
+    float buffer[kGroupSize];
+    for (int64_t index = 0; index < groups(); ++index) {
+      const float* logits = group(index, buffer);
+      if (std::any_of(logits, logits + kGroupSize, [](float x) { return x != x; })) return true;
+    }
+    return false;
   }
 
   const char* data_;

@@ -27,11 +27,12 @@ struct Call {
 // The place of `token` in the row's order, from 1.
 int32_t rank_of(const Row& row, int64_t token) {
   const Cut cut = {row[token], int32_t(token)};
+  const float floor = std::max(cut.value, kLowest);
   Sum count;
-  row.for_groups(std::max(cut.value, kLowest), [&](int64_t first, const float* logits) {
+  row.for_groups(floor, [&](int64_t first, const float* logits) {
     count.add<kGroupSize>([&](int i) {
       const Floats x = load(logits + i);
-      return cut.apply(x >= kLowest ? splat(1) : Floats{}, x, first + i);
+      return cut.drop_ties(x >= floor ? splat(1) : Floats{}, x, first + i);
     });
   });
   int32_t rank = count.total();
@@ -92,10 +93,11 @@ SPECSTEP_EXPORT void sampling_probs(const void* packed, float* out) {
     std::fill_n(probs, vocab, 0);
     if (!p.row().is_good()) return;
     const float total = p.total();
-    p.row().for_groups(kLowest, [&](int64_t first, const float* logits) {
-      for (int64_t token = first; token < std::min(first + kGroupSize, vocab); token += kLanes) {
-        const Floats weights = p.weights(load(logits + token - first), token);
-        store_some(probs + token, weights / total, vocab - token);
+    p.row().for_groups(p.floor(), [&](int64_t first, const float*) {
+      float weights[kGroupSize];
+      p.group_weights(first, weights);
+      for (int j = 0; j < kGroupSize && first + j < vocab; j += kLanes) {
+        store_some(probs + first + j, load(weights + j) / total, vocab - first - j);
       }
     });
   });

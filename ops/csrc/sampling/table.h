@@ -29,12 +29,12 @@ struct Entry {
 };
 static_assert(sizeof(Entry) == 64);
 
+constexpr int size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
+
 struct Logits {
   const char* data;
   Dtype dtype;
   int64_t stride, vocab;
 
-  const char* row(int64_t index) const {
-    return data + index * stride * (dtype == kFloat32 ? sizeof(float) : sizeof(Float16));
-  }
+  const char* row(int64_t index) const { return data + index * stride * size_of(dtype); }
 };
