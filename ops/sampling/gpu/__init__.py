@@ -1,0 +1,1 @@
+"""The sampling kernels in Triton. Importing any module in here needs Triton."""
