@@ -7,6 +7,7 @@ import re
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -68,33 +69,44 @@ def read_input(
     except (LookupError, UnicodeError) as error:
         raise ValueError(f"{path} cannot be read as text: {error}") from None
     # Files that were joined end to end have a byte-order mark on later lines too.
-    lines = [line.lstrip("\ufeff") for line in re.split("\r\n|\r|\n", text)]
-    numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-    if not numbered:
-        raise ValueError(f"{path} has no prompts")
+    lines = [line.lstrip("\ufeff").strip() for line in re.split("\r\n|\r|\n", text)]
     is_json = input_format == "jsonl"
     if input_format == "auto":
-        has_object = any(re.match(r'\s*\{\s*"', line) for _, line in numbered[:2])
+        first_lines = islice(filter(None, lines), 2)
+        has_object = any(re.match(r'\[?\s*\{\s*("|$)', line) for line in first_lines)
         is_json = has_object or path.suffix.lower() in _JSON_SUFFIXES
-    if is_json and numbered[0][1].strip()[:2] in ("[", "[{", "{"):
-        raise ValueError(f"{path} is one JSON document; write it as one JSON object a line")
+    if is_json:
+        lines = _as_document(text) or lines
+    numbered = [(number, line) for number, line in enumerate(lines, 1) if line]
+    if not numbered:
+        raise ValueError(f"{path} has no prompts")
 
     seen: Counter[str] = Counter()
     result = []
     for number, line in numbered:
-        digest = hashlib.sha256(line.strip().encode(errors="backslashreplace")).hexdigest()[:16]
+        digest = hashlib.sha256(line.encode(errors="backslashreplace")).hexdigest()[:16]
         seen[digest] += 1
         result.append(InputLine(number, f"{digest}-{seen[digest]}", *_parse(line, is_json)))
     return result
+
+
+def _as_document(text: str) -> list[str]:
+    """Writes a file that is one JSON array, or one object, as a line for each item."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        return []
+    items = document if isinstance(document, list) else [document]
+    return [json.dumps(item, ensure_ascii=False) for item in items]
 
 
 def _parse(line: str, is_json: bool) -> tuple[dict[str, Any], str | None]:
     if _UNDECODED.search(line):
         return {}, "it is not valid UTF-8; name the file's encoding with --encoding"
     if not is_json:
-        return {"prompt": line.strip()}, None
+        return {"prompt": line}, None
     try:
-        fields = json.loads(line.strip(), parse_constant=lambda _: None)
+        fields = json.loads(line, parse_constant=lambda _: None)
     except json.JSONDecodeError as error:
         return {}, f"it is not valid JSON: {error.msg} at column {error.colno}"
     except (ValueError, RecursionError):

@@ -14,7 +14,12 @@ OPTION_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {"
 
 def params_from_json(defaults: SamplingParams, fields: Mapping[str, Any]) -> SamplingParams:
     """Returns `defaults` with the options that were read from JSON."""
-    options = {name: value for name, value in fields.items() if value is not None}
+    options = {
+        # A table with gaps in a column of counts is saved with 12.0 for 12.
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in fields.items()
+        if value is not None
+    }
     if isinstance(bias := options.get("logit_bias"), dict):
         options["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in bias.items()}
     if isinstance(guide := options.get("guided_decoding"), dict):

@@ -10,6 +10,7 @@ from support.cli import json_lines, specstep
 from support.engines import counting_table
 
 CLEAN = '{"id": "x", "prompt": "é\u2028a"}\n{"prompt": "k", "max_tokens": 2}\n'
+RECORDS = [{"id": "x", "prompt": "é\u2028a"}, {"prompt": "k", "max_tokens": 2}]
 
 
 @pytest.fixture(scope="module")
@@ -46,15 +47,14 @@ ANSWERS = [
         CLEAN.replace("\n", "  \n\n \t\n").encode(),
         CLEAN.replace("\n", "\n\ufeff").encode(),
         CLEAN.rstrip().encode(),
+        json.dumps(RECORDS).encode(),
+        json.dumps(RECORDS, indent=2).encode(),
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, data):
     path = tmp_path / "prompts"
     path.write_bytes(data)
-    assert [(line.fields, line.error) for line in read_input(path)] == [
-        ({"id": "x", "prompt": "é\u2028a"}, None),
-        ({"prompt": "k", "max_tokens": 2}, None),
-    ]
+    assert [(line.fields, line.error) for line in read_input(path)] == [(r, None) for r in RECORDS]
 
 
 def test_another_encoding_is_named_rather_than_guessed(tmp_path):
@@ -63,14 +63,6 @@ def test_another_encoding_is_named_rather_than_guessed(tmp_path):
     first, second = read_input(path)
     assert first.error is None and "--encoding" in second.error
     assert read_input(path, encoding="cp1252")[1].fields == {"prompt": "café"}
-
-
-@pytest.mark.parametrize("indent", [None, 2])
-def test_a_json_array_is_refused_as_a_whole(tmp_path, indent):
-    path = tmp_path / "prompts.json"
-    path.write_text(json.dumps([{"prompt": "a"}], indent=indent))
-    with pytest.raises(ValueError, match="one JSON object a line"):
-        read_input(path)
 
 
 def test_a_bad_line_is_reported_by_number_and_the_rest_go_on(generate, tmp_path):
@@ -83,7 +75,7 @@ def test_a_bad_line_is_reported_by_number_and_the_rest_go_on(generate, tmp_path)
         '{"messages": [{"role": "user"}]}',
         '{"question": "a"}',
         "[" * 100_000,
-        '{"prompt": [4], "max_tokens": 1, "logit_bias": {"9": 99}}',
+        '{"prompt": [4], "max_tokens": 1.0, "top_k": NaN, "logit_bias": {"9": 99}}',
         '{"messages": [{"role": "user", "content": "a"}], "n": 2}',
     ]
     (tmp_path / "in.jsonl").write_text("\n".join(lines))
