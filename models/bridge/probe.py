@@ -33,7 +33,7 @@ def choose_mode(runner: Runner, tolerance: float) -> int:
     if _error(expected[0][:2], expected[1][:2]) > tolerance:
         raise ValueError("its logits depend on later tokens, so it is not a causal language model")
 
-    for runner.mode in (Mode.BATCHED, Mode.SINGLY):
+    for runner.mode in dict.fromkeys((runner.mode, Mode.SINGLY)):
         states = [SequenceState(), SequenceState()]
         try:
             error = _rehearse(runner, states, first, second, expected)
@@ -60,8 +60,15 @@ def _rehearse(
     verified = runner.run([Feed(0, first, 4, drafts, 4), Feed(1, second, 6)], states)
     states[0].truncate(5)
     resumed = runner.run([Feed(0, first, 6), Feed(1, second, 7)], states)
-    wanted = [expected[0][3], expected[0][4], expected[1][5], expected[0][5], expected[1][6]]
-    return _error(torch.cat((verified[[0, 1, 4]], resumed)), torch.stack(wanted))
+    alone = runner.run([Feed(0, first, 8)], states[:1])
+    wanted = (
+        expected[0][3:5],
+        expected[1][5:6],
+        expected[0][5:6],
+        expected[1][6:7],
+        expected[0][7:],
+    )
+    return _error(torch.cat((verified[[0, 1, 4]], resumed, alone)), torch.cat(wanted))
 
 
 def _error(logits: Tensor, expected: Tensor) -> float:

@@ -19,7 +19,7 @@ _NO_LIMIT = 2**20
 
 
 def read_model(checkpoint: Checkpoint) -> Any:
-    """Returns a causal model in evaluation mode. It may share tensors with a user's, not modules."""
+    """Returns a causal model in evaluation mode. It shares only tensors with a user's own."""
     if reason := _refusal(checkpoint):
         raise checkpoint.files.error(reason)
     with quiet_transformers():

@@ -36,7 +36,9 @@ class Runner:
     """
 
     def __init__(self, model: Any, device: torch.device, vocab_size: int) -> None:
-        self.mode = Mode.BATCHED
+        # Llama 4 scales queries by the padded length, but only far beyond what a probe can see.
+        reads_padded_length = getattr(model.config, "attn_temperature_tuning", False)
+        self.mode = Mode.SINGLY if reads_padded_length else Mode.BATCHED
         self.vocab_size = vocab_size
         self._model, self._device = model, device
         self._arguments = inspect.signature(model.forward).parameters
@@ -99,8 +101,8 @@ class Runner:
         ]
 
     def _padding(self, cache: BatchCache) -> dict[str, Tensor]:
-        """Tells the model where each row's real tokens are."""
-        if len(cache.rows) == 1:
+        """Tells the model where each row's real tokens are. Some count from 0 unless told."""
+        if self.mode is Mode.SINGLY:
             return {}
         device = self._device
         sizes = [(row.state.length, len(row.tokens)) for row in cache.rows]
@@ -109,7 +111,7 @@ class Runner:
         if "position_ids" in self._arguments:
             steps = torch.arange(cache.width, device=device).minimum(counts - 1)
             arguments["position_ids"] = pasts + steps
-        if not all(cache.is_linear):
+        if len(cache.rows) > 1 and not all(cache.is_linear):
             columns = torch.arange(-cache.past, cache.width, device=device)
             arguments["attention_mask"] = (columns >= -pasts).long()
         return arguments

@@ -35,6 +35,9 @@ ATTENTION = {
     "phi3": _DECODER,
     "gemma2": _DECODER | _WINDOWS | {"head_dim": 8},
     "gemma3_text": _DECODER | _WINDOWS | {"head_dim": 8},
+    "llama4_text": _DECODER
+    | {"head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 32}
+    | {"attention_chunk_size": 12, "no_rope_layer_interval": 2, "floor_scale": 10},
     "mixtral": _DECODER | {"num_local_experts": 3},
     "gpt_oss": _DECODER
     | _WINDOWS
@@ -61,7 +64,7 @@ RECURRENT = {
     "qwen3_next": _DECODER | _DELTA | {"mlp_only_layers": [0, 1]},
     "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16},
 }
-UNCACHED = {"rwkv": _SIZE}
+UNCACHED = {"recurrent_gemma": _DECODER | {"num_hidden_layers": 3, "attention_window_size": 8}}
 CONFIGS = NATIVE | ATTENTION | RECURRENT | UNCACHED
 
 
