@@ -1,0 +1,9 @@
+"""Lets TensorRT-LLM's PyTorch executor use specstep's drafters and sampler.
+
+Written from that library's source and tested with stand-ins: see `docs/tensorrt-llm.md`.
+"""
+
+from specstep.trtllm.drafter import TrtllmDrafter
+from specstep.trtllm.sampler import TrtllmSampler
+
+__all__ = ["TrtllmDrafter", "TrtllmSampler"]
