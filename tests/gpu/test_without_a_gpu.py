@@ -1,6 +1,7 @@
-"""Runs the model kernels' tests under Triton's interpreter, and compiles them for real cards."""
+"""Runs the Triton kernels' tests under Triton's interpreter, and compiles them for real cards."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -42,3 +43,22 @@ def test_every_kernel_compiles(architecture):
 
     assert {name for name, _ in lines} == {f"_{kernel}_kernel" for kernel in KERNELS}
     assert max(int(shared) for _, shared in lines) <= SHARED_BYTES[architecture]
+
+
+def test_the_sampling_kernels_pass_under_the_interpreter():
+    file = FOLDER / "test_sampling_kernels.py"
+
+    output = run_python("-m", "pytest", "-q", "-m", "not gpu", file, interpret=True)
+
+    assert "passed" in output and "skipped" not in output
+
+
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+def test_every_sampling_kernel_compiles_just_once(architecture):
+    script = FOLDER.parent / "support" / "compile_sampling_kernels.py"
+    sources = (FOLDER.parents[1] / "ops" / "sampling" / "gpu").glob("*.py")
+    defined = re.findall(r"@\w*[kK]ernel\ndef (\w+)", "".join(map(Path.read_text, sources)))
+
+    lines = run_python(script, architecture, interpret=False).splitlines()
+
+    assert defined and sorted(line.split()[0] for line in lines) == sorted(defined)

@@ -3,10 +3,10 @@
 import sys
 
 import torch
+from compile_model_kernels import compile_instead_of_launching
 from triton.compiler import CompiledKernel
 
 from specstep.ops.sampling.gpu.kernels import TritonKernels, run_trial
-from support.compile_model_kernels import compile_instead_of_launching
 
 if __name__ == "__main__":
     compile_instead_of_launching(int(sys.argv[1]))
