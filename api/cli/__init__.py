@@ -7,6 +7,7 @@ from typing import Any
 
 import typer
 
+from specstep.cli.bench import bench
 from specstep.cli.check import check
 from specstep.cli.generate import generate
 from specstep.cli.options import expand_groups
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, check):
+for command in (generate, bench, check):
     app.command()(expand_groups(command))
 
 

@@ -1,0 +1,69 @@
+"""What a run measures."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+STORED, INT8 = "stored", "int8"
+MODES: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0.0},
+    "sampled": {"temperature": 0.8, "top_p": 0.95},
+}
+ENGINES = ("plain", "speculative", "transformers", "llama-plain", "llama-draft", "llama-ngram")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaConfig:
+    """The llama.cpp peer. Where there are several candidates, a short sweep picks the fastest.
+
+    Attributes:
+        server: The path of `llama-server`.
+        ggufs: The target's files, by precision.
+        draft_gguf: The draft's file.
+        draft_settings: Pairs of draft length and p-min, by precision.
+        ngram_settings: Pairs of match length and draft length.
+        flags: Added to every server's command.
+    """
+
+    server: str
+    ggufs: dict[str, list[str]]
+    draft_gguf: str | None
+    draft_settings: dict[str, list[tuple[int, float]]]
+    ngram_settings: list[tuple[int, int]]
+    flags: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """All that gives a measurement its meaning. A run resumes only under an equal one.
+
+    Attributes:
+        llm: `LLM`'s arguments, but for the draft, the quantization and prefix caching.
+        drafts: Those to compare. Suites other than `decode` use the first.
+        prompts_digest: Stands for the prompts' content.
+        max_tokens: The most new tokens for a prompt.
+        threads: For every engine.
+        quick: Shortens every suite.
+        reuses_prefill: Lets an engine skip a prompt that it has just run in another mode.
+        transformers_dtypes: The candidates.
+        llama: `None` without that peer.
+    """
+
+    llm: dict[str, Any]
+    drafts: list[str]
+    prompts_digest: str
+    max_tokens: int
+    threads: int
+    quick: bool
+    reuses_prefill: bool
+    transformers_dtypes: list[str]
+    llama: LlamaConfig | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """Which measurements to take now. A resumed run may ask for others."""
+
+    precisions: list[str]
+    modes: list[str]
+    engines: list[str]
+    num_prompts: int | None

@@ -1,0 +1,1 @@
+"""The engines that are timed, each in a process of its own."""

@@ -1,0 +1,165 @@
+"""specstep itself."""
+
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from specstep.bench.engines.base import Timing, Work
+from specstep.bench.engines.worker import Worker
+from specstep.core.errors import SpecstepError
+from specstep.core.feed import Feed
+from specstep.core.request import LlmRequest, ScheduledRequests
+from specstep.core.sampling_params import SamplingParams
+from specstep.llm import LLM
+from specstep.ops.machine import native_seconds
+
+_PROBE_REQUEST = -1
+
+
+@dataclass(frozen=True)
+class OwnSpec:
+    """An `LLM`. It serves plain decoding as well, so that the weights are loaded once.
+
+    Attributes:
+        arguments: `LLM`'s keyword arguments, as pairs.
+        misleads: Makes the draft model never right, at its usual cost, and stops n-gram copies.
+    """
+
+    arguments: tuple[tuple[str, Any], ...]
+    misleads: bool = False
+
+    def start(self, threads: int) -> Worker:
+        """See `EngineSpec.start`."""
+        return Worker("specstep", self.load, threads)
+
+    def load(self) -> "OwnEngine":
+        """Loads it in this process."""
+        llm = LLM(**dict(self.arguments))
+        if self.misleads:
+            drafter: Any = llm._driver.executor.drafter
+            model = getattr(drafter, "model", drafter)
+            model.draft_engine = _Misleading(model.draft_engine)
+            drafter._may_copy = lambda request: False
+        return OwnEngine(llm)
+
+
+class OwnEngine:
+    """Times an `LLM` as it streams."""
+
+    def __init__(self, llm: LLM) -> None:
+        self._llm = llm
+        executor = llm._driver.executor
+        model = getattr(executor.drafter, "model", executor.drafter)
+        self._target: Any = executor.engine
+        self._engines = [self._target, getattr(model, "draft_engine", None)]
+        self._num_prefilled = 0
+        self._schedule = executor.scheduler.schedule
+        executor.scheduler.schedule = self._schedule_and_count  # type: ignore[method-assign]
+
+    def run(self, work: Work) -> Timing:
+        """See `Engine.run`."""
+        params = SamplingParams(
+            max_tokens=work.max_tokens,
+            temperature=work.temperature,
+            top_p=work.top_p,
+            ignore_eos=work.ignore_eos,
+            prediction=work.prediction,
+            draft_len=None if work.speculates else 0,
+        )
+        prompt_tokens, self._num_prefilled = sum(map(len, work.prompts)), 0
+        start, first, cache_bytes = time.perf_counter(), None, 0
+        for requests in self.steps(work.prompts, params):
+            cache_bytes = max(cache_bytes, self._total("cache_bytes_in_use"))
+            if first is None and all(request.num_output_tokens for request in requests):
+                first = _Totals.of(requests)
+        assert first is not None
+        last = _Totals.of(requests)
+        return Timing(
+            prompt_tokens=prompt_tokens,
+            cached_tokens=max(prompt_tokens - self._num_prefilled, 0),
+            new_tokens=last.tokens,
+            first_token_seconds=first.clock - start,
+            decode_tokens=last.tokens - first.tokens,
+            decode_seconds=last.clock - first.clock,
+            steps=last.steps - first.steps,
+            drafted=sum(request.speculation.drafted for request in requests),
+            accepted=sum(request.speculation.accepted for request in requests),
+            native_seconds=last.native_seconds - first.native_seconds,
+            cache_bytes=cache_bytes,
+        )
+
+    def steps(self, prompts: list[list[int]], params: SamplingParams) -> Iterator[list[LlmRequest]]:
+        """Streams prompts together, and yields their requests after each step that adds tokens."""
+        driver, builder = self._llm._driver, self._llm._builder
+        jobs = [builder.create(prompt, params, streams=True) for prompt in prompts]
+        requests = [job.requests[0] for job in jobs]
+        driver.submit(jobs)
+        while not all(job.is_finished for job in jobs):
+            driver.run_until(lambda: any(job.has_parts() for job in jobs))
+            for part in (part for job in jobs for part in driver.take_parts(job)):
+                if error := part.outputs[0].error:
+                    raise SpecstepError(error)
+            yield requests
+
+    def describe(self) -> dict[str, Any]:
+        """Returns the kernels' name, and the weights' size for the target and for both models."""
+        return {
+            "kernels": getattr(self._target, "kernels", None),
+            "target_bytes": self._target.weight_bytes,
+            "weight_bytes": self._total("weight_bytes"),
+        }
+
+    def time_passes(
+        self, context: list[int], rows: Sequence[int], repeats: int
+    ) -> dict[str, float]:
+        """Returns the median seconds of the target's pass after `context`, by its rows."""
+        target, seconds = self._target, {count: list[float]() for count in rows}
+        target.forward([Feed(_PROBE_REQUEST, context, len(context))])
+        for count in [*rows] * repeats:
+            target.truncate(_PROBE_REQUEST, len(context))
+            feed = Feed(_PROBE_REQUEST, context, len(context), context[-1:] * count, count)
+            start = time.perf_counter()
+            target.forward([feed])[0, 0].item()  # Reading a value waits for a GPU.
+            seconds[count].append(time.perf_counter() - start)
+        target.free(_PROBE_REQUEST)
+        return {str(count): statistics.median(times) for count, times in seconds.items()}
+
+    def _schedule_and_count(self) -> ScheduledRequests:
+        scheduled = self._schedule()
+        self._num_prefilled += sum(len(r.context_chunk or ()) for r in scheduled.context_requests)
+        return scheduled
+
+    def _total(self, attribute: str) -> int:
+        return sum(getattr(engine, attribute, 0) for engine in self._engines)
+
+
+@dataclass(frozen=True)
+class _Totals:
+    clock: float
+    native_seconds: float
+    tokens: int
+    steps: int
+
+    @classmethod
+    def of(cls, requests: list[LlmRequest]) -> "_Totals":
+        tokens = sum(request.num_output_tokens for request in requests)
+        steps = sum(request.speculation.steps for request in requests)
+        return cls(time.perf_counter(), native_seconds(), tokens, steps)
+
+
+class _Misleading:
+    """A draft engine that is as sure and as costly as before, but about other tokens."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def forward(self, feeds: Sequence[Feed]) -> Tensor:
+        logits = self._engine.forward(feeds)
+        return logits.roll(logits.shape[-1] // 2, dims=-1)

@@ -1,0 +1,60 @@
+"""The prompts of the decode suite."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from specstep.cli.input_file import read_input
+
+DEFAULT_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A conversation, with a key that stands for its content."""
+
+    key: str
+    task: str
+    messages: list[dict[str, Any]]
+
+    @property
+    def length(self) -> int:
+        """Counts its characters."""
+        return sum(len(message["content"]) for message in self.messages)
+
+
+def user_message(text: Any) -> list[dict[str, Any]]:
+    """Returns a conversation of one message."""
+    return [{"role": "user", "content": text}]
+
+
+def read_prompts(path: Path, encoding: str | None = None) -> list[Prompt]:
+    """Reads a file, and orders it so that the tasks take turns. A bad line raises `ValueError`."""
+    turns: Counter[str] = Counter()
+    placed = []
+    for line in read_input(path, encoding=encoding):
+        messages = line.fields.get("messages") or user_message(line.fields.get("prompt"))
+        if line.error or not (isinstance(messages, list) and all(map(_has_text, messages))):
+            cause = line.error or "its prompt or messages must be text that is not empty"
+            raise ValueError(f"{path}, line {line.number}: {cause}")
+        task = str(line.metadata.get("task") or "other")
+        turns[task] += 1
+        placed.append((turns[task], Prompt(line.key, task, messages)))
+    return [prompt for _, prompt in sorted(placed, key=lambda pair: pair[0])]
+
+
+def one_for_each_task(prompts: list[Prompt]) -> list[Prompt]:
+    """Returns each task's first prompt, given the order of `read_prompts`."""
+    return prompts[: len({prompt.task for prompt in prompts})]
+
+
+def shortest(prompts: list[Prompt], count: int) -> list[Prompt]:
+    """Returns short prompts of as many tasks as there are."""
+    firsts = one_for_each_task(prompts)
+    return sorted(prompts, key=lambda prompt: (prompt not in firsts, prompt.length))[:count]
+
+
+def _has_text(message: Any) -> bool:
+    text = message.get("content") if isinstance(message, dict) else None
+    return isinstance(text, str) and bool(text.strip())

@@ -1,0 +1,144 @@
+"""The decode suite's figures."""
+
+from collections.abc import Iterator
+
+from specstep.bench.figures import Row, Tables, Totals, group, ratio
+from specstep.bench.peers import LLAMA_PLAIN
+from specstep.bench.results import Record
+from specstep.bench.suites.decode import PASS_ROWS, PLAIN, SPECULATIVE
+
+SPEEDS = "Decode speed, tokens/s"
+LIMITS = "specstep against the machine's limit"
+
+_GB = 1e9
+# Each comparison: its name, then the starts of our engines' names and of the others'.
+_COMPARISONS = (
+    ("plain / llama.cpp plain", PLAIN, LLAMA_PLAIN),
+    ("speculation / plain", SPECULATIVE, PLAIN),
+    ("speculation / transformers' best", SPECULATIVE, "transformers"),
+    ("speculation / llama.cpp's best", SPECULATIVE, "llama.cpp"),
+)
+
+
+def summarize(records: list[Record]) -> Tables:
+    """Returns the tables for whatever has been measured."""
+    kinds = group(records, "kind")
+    timings, machine = kinds.get("timing", []), kinds["machine"][0]["value"]
+    return {
+        "Machine": [_machine(machine)],
+        SPEEDS: list(_speeds(timings)),
+        "Speculation": list(_speculation(timings)),
+        "Prefill and memory": list(_prefill(timings)),
+        LIMITS: list(_limits(records, machine)),
+        "Ratios, each on the prompts that both engines ran": list(_ratios(timings)),
+        "Which draft to use": list(_best_drafts(timings)),
+    }
+
+
+def _machine(machine: Record) -> Row:
+    return {
+        **{name: machine[name] for name in ("arch", "cpus", "threads")},
+        "read GB/s": machine["bytes_a_second"] / _GB,
+        "float32 GFLOP/s": machine["flops"] / _GB,
+    }
+
+
+def _engines(timings: list[Record]) -> Iterator[tuple[Row, list[Record]]]:
+    for (precision, mode), part in group(timings, "precision", "mode").items():
+        for engine, records in group(part, "engine").items():
+            yield {"precision": precision, "mode": mode, "engine": engine}, records
+
+
+def _speeds(timings: list[Record]) -> Iterator[Row]:
+    for row, records in _engines(timings):
+        row |= {"prompts": len(records), "overall": Totals.of(records).decode_speed}
+        for task, own in group(records, "task").items():
+            row[f"{task} (task)" if task in row else task] = Totals.of(own).decode_speed
+        yield row
+
+
+def _speculation(timings: list[Record]) -> Iterator[Row]:
+    for row, records in _engines(timings):
+        totals = Totals.of(records)
+        inside = ratio(totals["native_seconds"] or None, totals["decode_seconds"])
+        yield row | {
+            "acceptance": totals.acceptance,
+            "tokens a step": totals.tokens_a_step,
+            "share outside kernels": inside and 1 - inside,
+        }
+
+
+def _prefill(timings: list[Record]) -> Iterator[Row]:
+    for (precision, engine), records in group(timings, "precision", "engine").items():
+        values = [record["value"] for record in records]
+        cold = Totals(each for each in values if 2 * each["cached_tokens"] < each["prompt_tokens"])
+        yield {
+            "precision": precision,
+            "engine": engine,
+            "prefill tokens/s": cold.prefill_speed,
+            "first token, s": cold.first_token_seconds,
+            "peak GB": Totals.of(records).most("peak_bytes") / _GB,
+        }
+
+
+def _limits(records: list[Record], machine: Record) -> Iterator[Row]:
+    labelled = (record for record in records if "precision" in record)
+    for precision, own in group(labelled, "precision").items():
+        kinds = group(own, "kind")
+        if "weights" not in kinds:
+            continue
+        weights = kinds["weights"][0]["value"]
+        plain = Totals.of(group(kinds["timing"], "engine")[PLAIN])
+        limit = machine["bytes_a_second"] / weights["target_bytes"]
+        passes = kinds["passes"][0]["value"] if "passes" in kinds else {}
+        one, several = (passes.get(str(rows)) for rows in PASS_ROWS)
+        yield {
+            "precision": precision,
+            "kernels": weights["kernels"],
+            "limit, tokens/s": limit,
+            "plain / limit": ratio(plain.decode_speed, limit),
+            f"pass of {PASS_ROWS[1]} rows / 1": ratio(several, one),
+            "weights GB": weights["weight_bytes"] / _GB,
+            "cache in use GB": plain.most("cache_bytes") / _GB,
+        }
+
+
+def _ratios(timings: list[Record]) -> Iterator[Row]:
+    for (precision, mode), part in group(timings, "precision", "mode").items():
+        engines = group(part, "engine")
+        for name, ours, theirs in _COMPARISONS:
+            for engine in (engine for engine in engines if engine.startswith(ours)):
+                against = [
+                    (value, other)
+                    for other, records in engines.items()
+                    if other.startswith(theirs) and (value := _paired(engines[engine], records))
+                ]
+                if against:
+                    value, other = min(against)
+                    row = {"precision": precision, "mode": mode, "measure": name}
+                    yield row | {"engine": engine, "against": other, "ratio": value}
+
+
+def _paired(ours: list[Record], theirs: list[Record]) -> float | None:
+    """Returns the ratio of two engines' speeds on the work that both did."""
+    sides = [group(records, "mode", "prompt") for records in (ours, theirs)]
+    common = [key for key in sides[0] if key in sides[1]]
+    return ratio(*(Totals.of(side[key][0] for key in common).decode_speed for side in sides))
+
+
+def _best_drafts(timings: list[Record]) -> Iterator[Row]:
+    for precision, part in group(timings, "precision").items():
+        engines = group(part, "engine")
+        drafts = [name for name in engines if name.startswith(SPECULATIVE)]
+        if len(drafts) < 2:
+            continue
+        base = engines.get(PLAIN, engines[drafts[0]])
+        gains = {name: _paired(engines[name], base) or 0.0 for name in drafts}
+        best, second = sorted(drafts, key=lambda name: -gains[name])[:2]
+        pays = PLAIN not in engines or gains[best] > 1
+        yield {
+            "precision": precision,
+            "use": best.removeprefix(SPECULATIVE) if pays else "no draft",
+            "best / next best": ratio(gains[best], gains[second]),
+            "best / plain": gains[best] if PLAIN in engines else None,
+        }
