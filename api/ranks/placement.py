@@ -23,9 +23,11 @@ def divide_cores(group: RankGroup) -> None:
     global _threads_alone
     host, cpus = socket.gethostname(), _allowed_cpus()
     places = group.all_gather((host, cpus))
+    sharers = sum(host == other_host and bool(cpus & other) for other_host, other in places)
+    if sharers > len(cpus):
+        group.spin_seconds = 0
     if os.environ.get("OMP_NUM_THREADS"):
         return
-    sharers = sum(host == other_host and bool(cpus & other) for other_host, other in places)
     logical = psutil.cpu_count() or 1
     cores = len(cpus) * (psutil.cpu_count(logical=False) or logical) // logical
     if not _groups_sharing_cores:

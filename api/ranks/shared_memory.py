@@ -24,6 +24,7 @@ class _Layout(ctypes.Structure):
         ("widths", ctypes.POINTER(c_int64)),
         ("rank", c_int64),
         ("size", c_int64),
+        ("spin_microseconds", c_int64),
     )
 
 
@@ -97,7 +98,8 @@ class SharedColumns:
     def _plan(self, widths: tuple[int, ...]) -> _Plan:
         assert len(widths) == self._group.size
         outboxes = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        layout = _Layout(outboxes, (c_int64 * len(widths))(*widths), self._group.rank, len(widths))
+        rank, spin = self._group.rank, int(self._group.spin_seconds * 1e6)
+        layout = _Layout(outboxes, (c_int64 * len(widths))(*widths), rank, len(widths), spin)
         max_rows = self._slot_floats // max(*widths, 1)
         self._plans[widths] = _Plan(ctypes.addressof(layout), sum(widths), max_rows, layout)
         return self._plans[widths]

@@ -118,4 +118,12 @@ def _agree_on_cpu_path(group: RankGroup) -> None:
     everyone = group.all_gather(mine)
     common = [path for path in mine if all(path in other for other in everyone)]
     if common[-1] != mine[-1]:
-        os.environ[native.PATH_VARIABLE] = common[-1]
+        group.on_close.append(partial(_force_cpu_path, os.environ.get(native.PATH_VARIABLE)))
+        _force_cpu_path(common[-1])
+
+
+def _force_cpu_path(path: str | None) -> None:
+    if path is None:
+        os.environ.pop(native.PATH_VARIABLE, None)
+    else:
+        os.environ[native.PATH_VARIABLE] = path

@@ -17,8 +17,8 @@ from specstep.core.ranks.link import Kind, Link, Message, describe_silence
 
 T = TypeVar("T")
 
-# Ranks at the same work arrive within this of each other, and waking from sleep would cost more.
-_SPIN_SECONDS = 0.002
+# Ranks at the same work mostly arrive within this of each other, and waking from sleep takes time.
+_SPIN_SECONDS = 0.0003
 _LONGEST_SLEEP = 0.005
 _SAME_CALLS = "every rank must make the same calls"
 
@@ -40,6 +40,7 @@ class RankGroup:
     Attributes:
         failure: Why the group can no longer be used, unless it was simply closed.
         carry_columns: What does `gather_columns`. Replace it to use a faster route than the link.
+        spin_seconds: How long a wait keeps its core. Make it 0 where ranks outnumber cores.
         on_close: What to call when the group closes.
     """
 
@@ -48,6 +49,7 @@ class RankGroup:
         self.failure: RankError | None = None
         self.carry_columns: Callable[[Tensor, Sequence[int]], Tensor] = self.gather_over_link
         self.on_close: list[Callable[[], object]] = []
+        self.spin_seconds = _SPIN_SECONDS
         self._link = link
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
         self._early: dict[int, Message] = {}  # Messages that came before their call.
@@ -152,8 +154,7 @@ class RankGroup:
             now = time.monotonic()
             waited += min(now - last, 0.25)  # Any more, and it is this process that was stopped.
             last = now
-            if waited < _SPIN_SECONDS:
-                os.sched_yield()  # The peer may need this very core.
+            if waited < self.spin_seconds:
                 continue
             if self._is_prompt and waited > self.timeout and not self.failure:
                 self.failure = RankError(describe_silence(peer, self.timeout))

@@ -1,8 +1,13 @@
 // Joins the ranks' columns through memory that they share.
-#include <sched.h>
+#ifdef __linux__
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #include <atomic>
 #include <chrono>
+#include <climits>
 #include <cstdint>
 #include <cstring>
 
@@ -11,12 +16,13 @@
 namespace {
 
 constexpr int64_t kSlotFloats = 1 << 17;
-constexpr auto kSpin = std::chrono::milliseconds(2);
+constexpr long kSleepNanoseconds = 10'000'000;
 
 // What one rank writes and the others read. No rank can be more than one call ahead of another,
 // so two slots are enough.
 struct Outbox {
-  alignas(64) std::atomic<int64_t> calls;
+  alignas(64) std::atomic<uint32_t> calls;
+  std::atomic<uint32_t> sleepers;
   int64_t counts[2];
   alignas(64) float slots[2][kSlotFloats];
 };
@@ -25,16 +31,32 @@ struct Outbox {
 struct Layout {
   Outbox* outboxes;
   const int64_t* widths;
-  int64_t rank, size;
+  int64_t rank, size, spin_microseconds;
 };
 
-bool wait_for(const Outbox& outbox, int64_t call, bool spins) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpin;
-  while (outbox.calls.load(std::memory_order_acquire) < call) {
-    if (!spins || std::chrono::steady_clock::now() > deadline) return false;
-    sched_yield();  // The peer may need this very core.
-  }
-  return true;
+void publish(Outbox& outbox, uint32_t call) {
+  outbox.calls = call;
+#ifdef __linux__
+  if (outbox.sleepers) syscall(SYS_futex, &outbox.calls, FUTEX_WAKE, INT_MAX);
+#endif
+}
+
+// Spins, and then sleeps until woken. Yielding instead would hand a whole time slice to any busy
+// process on the core.
+bool wait_for(Outbox& outbox, uint32_t call, int64_t spin_microseconds) {
+  using Clock = std::chrono::steady_clock;
+  const uint32_t before = call - 1;
+  const auto deadline = Clock::now() + std::chrono::microseconds(spin_microseconds);
+  do {
+    if (outbox.calls != before) return true;
+  } while (Clock::now() < deadline);
+#ifdef __linux__
+  const timespec limit{0, kSleepNanoseconds};
+  ++outbox.sleepers;
+  syscall(SYS_futex, &outbox.calls, FUTEX_WAIT, before, &limit);
+  --outbox.sleepers;
+#endif
+  return outbox.calls != before;
 }
 
 }  // namespace
@@ -44,21 +66,21 @@ SPECSTEP_EXPORT int64_t outbox_bytes() { return sizeof(Outbox); }
 SPECSTEP_EXPORT int64_t slot_floats() { return kSlotFloats; }
 
 // Offers this rank's `part`, waits a moment for the others', and joins them all in `whole`. If
-// `offers` is 0 it only looks again. Returns 0, or 1 + a rank that is late, or -1 - a rank whose
+// `offers` is 0 it only waits again. Returns 0, or 1 + a rank that is late, or -1 - a rank whose
 // part has another size.
 SPECSTEP_EXPORT int64_t gather(const Layout* layout, int64_t offers, const float* part, int64_t rows,
                       float* whole) {
   Outbox& mine = layout->outboxes[layout->rank];
-  const int64_t call = mine.calls.load(std::memory_order_relaxed) + offers, turn = call % 2;
+  const uint32_t call = mine.calls + offers, turn = call % 2;
   if (offers) {
     const int64_t count = mine.counts[turn] = rows * layout->widths[layout->rank];
     if (count) std::memcpy(mine.slots[turn], part, count * sizeof(float));
-    mine.calls.store(call, std::memory_order_release);
+    publish(mine, call);
   }
   int64_t total = 0;
   for (int64_t rank = 0; rank < layout->size; ++rank) {
-    const Outbox& outbox = layout->outboxes[rank];
-    if (!wait_for(outbox, call, offers)) return 1 + rank;
+    Outbox& outbox = layout->outboxes[rank];
+    if (!wait_for(outbox, call, offers * layout->spin_microseconds)) return 1 + rank;
     if (outbox.counts[turn] != rows * layout->widths[rank]) return -1 - rank;
     total += layout->widths[rank];
   }

@@ -1,0 +1,136 @@
+"""Disagreements planted on rank 1."""
+
+import warnings
+from functools import partial
+
+import pytest
+import torch
+
+from specstep import LlmRequest, RankError, ScheduledRequests, TorchSampler
+from support.engines import FunctionDrafter, TableEngine
+from support.pairs import engines, is_idle, visible
+from support.rank_checks import (
+    PROMPTS,
+    RANK,
+    WORLD,
+    assert_same_everywhere,
+    load,
+    main,
+    mismatches,
+    params,
+    run_alone,
+)
+
+warnings.filterwarnings("ignore", "at step")
+SEEDED = params(temperature=1, seed=5, logprobs=2)
+
+
+def after(owner, name, change):
+    """Has rank 1 call `change(result, *arguments)` after each call of a method."""
+    method = getattr(owner, name)
+
+    def changed(*arguments):
+        result = method(*arguments)
+        change(result, *arguments)
+        return result
+
+    if RANK == 1:
+        setattr(owner, name, changed)
+
+
+def other_token(_, scheduled):
+    request = scheduled.generation_requests[0]
+    if request.draft_tokens:
+        request.draft_tokens[0] = (request.draft_tokens[0] + 1) % 256
+
+
+def other_length(_, scheduled):
+    request = scheduled.generation_requests[-1]
+    request.py_draft_tokens = request.py_draft_tokens[:1]
+    if request.py_draft_logits is not None:
+        request.py_draft_logits = request.py_draft_logits[:1]
+
+
+def check_other_drafts_on_rank_1_change_nothing():
+    for options in (SEEDED, params(temperature=1)):
+        with load(draft_len=3, random_seed=1) as llm:
+            expected = visible(llm.generate(PROMPTS, options))
+        if options is SEEDED:
+            assert expected == visible(run_alone(PROMPTS, options))
+        for plant in (other_token, other_length):
+            with load(draft_len=3, random_seed=1) as llm:
+                after(llm._driver.executor.drafter, "prepare_draft_tokens", plant)
+                assert visible(llm.generate(PROMPTS, options)) == expected, plant
+                assert mismatches(llm) > 1
+                assert is_idle(llm)
+
+
+def check_a_draft_that_ends_early_on_rank_1_does_not_hang():
+    options = params(stop_token_ids=[7], draft_len=4, logprobs=0)
+    with load(draft_quantization=None) as llm:
+        after(engines(llm)[1], "forward", lambda logits, _: logits[:, 7].fill_(1000))
+        assert visible(llm.generate(PROMPTS, options)) == visible(run_alone(PROMPTS, options))
+        assert mismatches(llm)
+
+
+def check_rank_0_breaks_a_tie():
+    with load(FunctionDrafter(lambda _: [4, 4, 4]), target="tie", draft_len=3) as llm:
+        [engine] = engines(llm)
+        after(engine, "forward", lambda logits, _: logits[:, 5].add_(1e-6))
+        for part in llm.stream([0], params(14)):
+            assert set(part.outputs[0].token_ids) == {4}
+            assert_same_everywhere((part.outputs[0].token_ids, engine.num_cached(0)))
+        assert mismatches(llm) == llm._driver.executor.stats.steps
+
+
+def check_strict_ranks_name_the_step_the_request_and_the_rank():
+    drafter = FunctionDrafter(lambda request: [RANK * request.request_id])
+    with load(drafter, draft_len=2, strict_ranks=True) as llm:
+        message = "at step 2, rank 1 is at odds with rank 0 over the drafts of request 1"
+        for _ in range(2):
+            with pytest.raises(RankError, match=message):
+                llm.generate(PROMPTS, params())
+
+
+def check_a_processor_that_fails_on_rank_1_fails_its_request_everywhere():
+    def processor(tokens, logits):
+        if RANK == 1 and len(tokens) > 5:
+            raise KeyError("only here")
+
+    with load(draft_len=3) as llm:
+        bad, good = llm.generate(["a", "b"], [params(logits_processor=processor), SEEDED])
+        assert bad.outputs[0].finish_reason == "error"
+        assert bad.outputs[0].error.startswith("on rank 1, logits_processor failed: KeyError")
+        assert visible([good]) == visible(run_alone("b", SEEDED))
+        assert_same_everywhere(bad.outputs)
+        assert is_idle(llm)
+
+
+def own_loop(communicator, seed, drafts, agrees_first):
+    """`TableEngine` asserts that nothing but the request's own tokens stays cached."""
+    engine = TableEngine(torch.randn(4, 4, generator=torch.Generator().manual_seed(0)))
+    sampler = TorchSampler(TorchSampler.Args(max_seq_len=99, random_seed=seed), communicator)
+    request = LlmRequest(0, [0], params(60, temperature=2))
+    scheduled = ScheduledRequests(generation_requests=[request])
+    while not request.is_finished:
+        request.py_draft_tokens = drafts
+        if agrees_first:
+            sampler.agree_on_drafts(scheduled)
+        logits = engine.forward([request.feed()])
+        sampler.update_requests(sampler.sample_async(scheduled, {"logits": logits}))
+        engine.truncate(0, len(request.tokens) - 1)
+    return request.tokens, sampler.rank_mismatches
+
+
+def check_an_mpi4py_communicator_guards_someones_own_loop():
+    expected, _ = own_loop(None, 0, [1, 2, 3], True)
+    run = partial(own_loop, WORLD)
+    assert run(0, [1, 2, 3], False) == (expected, 0)
+    assert run(RANK, [1, 2, 3], False) == (expected, 1)
+    assert run(0, [1, 0] if RANK else [1, 2, 3], True)[0] == expected
+    tokens, count = run(0, [1, 0] if RANK else [1, 2, 3], False)
+    assert count > 1
+    assert_same_everywhere(tokens)
+
+
+main(globals())

@@ -1,0 +1,57 @@
+"""Real mpirun jobs. The checks themselves are in `jobs/`."""
+
+import os
+
+import pytest
+import torch
+
+from support.mpi_jobs import assert_checks_pass, run_job
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_ranks_agree_and_equal_one_rank(models, ranks):
+    assert_checks_pass("agreement.py", models, ranks=ranks)
+
+
+def test_the_guard_repairs_planted_disagreements(models):
+    assert_checks_pass("guard.py", models, ranks=2)
+
+
+def test_every_way_of_calling_stays_in_lockstep(models):
+    assert_checks_pass("calls.py", models, ranks=2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("raise", "rank 1 failed: OSError: the disk is on fire"),
+        ("before", "the disk is on fire"),
+        ("SIGKILL", "signal 9"),
+        ("SIGSTOP", "rank 1 has not answered for 3 s"),
+        ("idle-stop", "rank 1 has not answered for 3 s"),
+        ("stuck", "rank 1 has not answered for 3 s"),
+    ],
+)
+def test_a_lost_rank_ends_the_job_with_the_cause(models, fault, cause):
+    limit = {"SPECSTEP_RANK_TIMEOUT": "3"}
+    done = run_job("failing.py", models / "bare", fault, 2, ranks=2, timeout=90, **limit)
+    assert done.returncode
+    assert cause in done.stdout + done.stderr
+    assert "the script ends" not in done.stdout
+
+
+@pytest.mark.real_model
+def test_a_real_model_equals_one_rank():
+    assert_checks_pass("real_model.py", "HuggingFaceTB/SmolLM2-135M-Instruct", ranks=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpus", [1, 2], ids=["sharing one GPU", "through NCCL"])
+def test_two_ranks_agree_on_cuda(models, gpus):
+    pytest.importorskip("mpi4py")
+    if torch.cuda.device_count() < gpus:
+        pytest.skip("needs two GPUs")
+    seen = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:gpus]
+    # One rank may wait while the other compiles kernels.
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(seen), "SPECSTEP_RANK_TIMEOUT": "120"}
+    assert_checks_pass("on_gpus.py", models, ranks=2, **variables)
