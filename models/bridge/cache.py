@@ -85,18 +85,11 @@ class BatchCache(DynamicCache):
         """Returns nothing: a recording cache gives the past through `update_conv_state`."""
 
     def update_conv_state(
-        self,
-        conv_states: Tensor,
-        layer_idx: int,
-        state_idx: int = 0,
-        *,
-        conv_kernel_size: int,
-        **kwargs: Any,
+        self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any
     ) -> Tensor:
         """Adds `[batch, channels, tokens]` inputs, and returns them after the last ones."""
-        key = ("convolution", layer_idx, state_idx)
-        visible = min(self.past, conv_kernel_size)
-        return self._extend(key, conv_states.mT, conv_kernel_size, visible).mT
+        key, reach = ("convolution", layer_idx, state_idx), kwargs["conv_kernel_size"]
+        return self._extend(key, conv_states.mT, reach, min(self.past, reach)).mT
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
         """Returns a `[batch, ...]` copy of the states, with zeros for a row without a past."""

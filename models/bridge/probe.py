@@ -33,12 +33,13 @@ def choose_mode(runner: Runner, tolerance: float) -> int:
     if _error(expected[0][:2], expected[1][:2]) > tolerance:
         raise ValueError("its logits depend on later tokens, so it is not a causal language model")
 
-    for runner.mode in dict.fromkeys((runner.mode, Mode.SINGLY)):
+    for mode in dict.fromkeys((runner.mode, Mode.SINGLY)):
+        runner.mode = mode
         states = [SequenceState(), SequenceState()]
         try:
             error = _rehearse(runner, states, first, second, expected)
         except Exception as failure:  # A model with a cache of its own fails in its own way.
-            _log.debug("the model cannot run so that %s: %r", runner.mode.value, failure)
+            _log.debug("the model cannot run so that %s: %r", mode.value, failure)
             continue
         if error <= tolerance:
             memories = states[0].memories.values()

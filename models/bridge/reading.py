@@ -76,7 +76,7 @@ def _refusal(checkpoint: Checkpoint) -> str | None:
         return "it brings its own code, which runs only with trust_remote_code=True"
     if not is_known:
         return f"transformers does not know the model type {family!r}"
-    if CONFIG_MAPPING[family] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if CONFIG_MAPPING[str(family)] not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return f"the model type {family!r} is not a causal language model"
     if not checkpoint.trust_remote_code and _names_hub_kernel(config):
         return "its config names a kernel on the hub, which runs only with trust_remote_code=True"
@@ -96,7 +96,7 @@ def _from_files(checkpoint: Checkpoint) -> Any:
     has_hub_code = files.commit and checkpoint.trust_remote_code and "auto_map" in checkpoint.config
     try:
         with files.clean_folder() as folder:
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 checkpoint.name if has_hub_code else folder,
                 revision=files.commit if has_hub_code else None,
                 dtype=dtype if dtype in FLOAT_DTYPES else torch.float32,
@@ -107,6 +107,7 @@ def _from_files(checkpoint: Checkpoint) -> Any:
             )
     except Exception as error:  # A config is checked by whatever code first uses it.
         raise files.error(f"transformers cannot build it: {one_line(error)}") from error
+    model, report = loaded
     if report["missing_keys"]:
         raise files.error(f"its weights lack the tensor {min(report['missing_keys'])}")
     if report["mismatched_keys"]:

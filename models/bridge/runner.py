@@ -17,6 +17,7 @@ from specstep.models.bridge.state import Row, SequenceState
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 # A pass has about this many rows of arithmetic to spare while it reads the weights.
 _FREE_ROWS = 12
+_SHORT_PAST = 1023
 
 
 class Mode(enum.Enum):
@@ -70,16 +71,17 @@ class Runner:
 
     def _groups(self, rows: dict[int, Row]) -> Iterator[list[int]]:
         """Puts rows together for as long as their padding costs less than another pass."""
-        group: list[int] = []
+        groups: dict[int, list[int]] = {}
         for index in sorted(rows, key=lambda index: len(rows[index].tokens)):
-            width = len(rows[index].tokens)
-            padding = sum(width - len(rows[other].tokens) for other in group)
+            # Pasts within a factor of four, so that one long one cannot multiply the cache.
+            scale = (max(rows[index].state.length, _SHORT_PAST).bit_length() + 1) // 2
+            group = groups.setdefault(scale, [])
+            padding = sum(len(rows[index].tokens) - len(rows[other].tokens) for other in group)
             if group and (self.mode is Mode.SINGLY or padding > _FREE_ROWS + len(group)):
                 yield group
-                group = []
+                group = groups[scale] = []
             group.append(index)
-        if group:
-            yield group
+        yield from groups.values()
 
     def _pass(self, rows: list[Row]) -> list[Tensor]:
         if self._cache is None:

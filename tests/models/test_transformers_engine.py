@@ -85,6 +85,16 @@ def test_a_batch_is_verified_in_one_call_of_the_model():
     assert shapes == [(3, 3)]
 
 
+def test_short_requests_are_not_padded_to_a_very_long_one():
+    model, sizes = tiny_model("gpt2", max_position_embeddings=2048), []
+    model.lm_head.register_forward_hook(lambda *call: sizes.append(len(call[-1])))
+    engine, lengths = engine_for(model), (5, 1100, 300)
+    for extra in (0, 1):
+        sizes.clear()
+        engine.forward([Feed(i, TOKENS * 6, length + extra) for i, length in enumerate(lengths)])
+    assert sorted(sizes) == [1, 2]
+
+
 def test_a_model_that_ignores_padding_runs_each_request_alone():
     model = tiny_model("gpt2")
     model.register_forward_pre_hook(

@@ -64,7 +64,7 @@ RECURRENT = {
     "qwen3_next": _DECODER | _DELTA | {"mlp_only_layers": [0, 1]},
     "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16},
 }
-UNCACHED = {"recurrent_gemma": _DECODER | {"num_hidden_layers": 3, "attention_window_size": 8}}
+UNCACHED = {"rwkv": _SIZE}
 CONFIGS = NATIVE | ATTENTION | RECURRENT | UNCACHED
 
 
