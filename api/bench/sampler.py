@@ -213,7 +213,8 @@ def run_sampler_benchmark(quick: bool = False) -> dict[str, Any]:
     Returns:
         Plain data. Each of its `"cases"` has the milliseconds for a step through `TorchSampler`,
         for its kernel alone, for the baseline, and for `torch.amax` of the target's logits alone.
-        `"speedup"` and `"times_amax"` compare the first of those with the last two.
+        `"speedup"` and `"times_amax"` compare the first of those with the last two, and
+        `"acceptance"` is the share of tested drafts that passed.
     """
     vocabs, batches = (VOCAB_SIZES[:1], BATCH_SIZES[:2]) if quick else (VOCAB_SIZES, BATCH_SIZES)
     generator, cases = torch.Generator().manual_seed(0), []
@@ -240,7 +241,7 @@ _COLUMNS = {
     "Logits": "{logits}",
     "Options": "{options}",
     "Batch": "{batch}",
-    "Accepted": "{acceptance:.0%}",
+    "Pass": "{acceptance:.0%}",
     "Sorting": "{baseline_ms:.2f}",
     "Sampler": "{sampler_ms:.2f}",
     "Kernel": "{kernel_ms:.2f}",

@@ -31,7 +31,8 @@ class Noise {
 
  private:
   static INLINE std::array<Words, 2> multiply(Words a, uint32_t b) {
-    const auto even = Words(multiply_low(Pairs(a), b)), odd = Words(multiply_low(Pairs(a) >> 32, b));
+    const auto even = Words(multiply_low(Pairs(a), b));
+    const auto odd = Words(multiply_low(Pairs(a) >> 32, b));
     const Ints low = (lane_numbers() & ~1) + (lane_numbers() & 1) * kLanes;
     return {__builtin_shuffle(even, odd, low + 1), __builtin_shuffle(even, odd, low)};
   }

@@ -1,12 +1,10 @@
 // Finds where top-k and top-p cut a row, without sorting it.
 //
 // Both ask for the shortest prefix of the order whose measure reaches a budget: top-k counts tokens
-// and top-p weighs them. One pass narrows the row to a few candidates, and quickselect does the rest.
+// and top-p weighs them. One pass narrows the row to a few candidates, for quickselect to finish.
 #pragma once
 
-#include <optional>
-
-#include "row.h"
+#include "bracket.h"
 
 struct Prefix {
   float value;      // The logit of its last token.
@@ -78,26 +76,33 @@ class PrefixSearch {
 
   // `floor` is a logit that the prefix is known to end by, if there is one.
   Prefix run(float floor = kLowest) const {
-    if (floor > kLowest) return *search(floor, kInfinity, true);
+    if (floor > kLowest || row_.vocab() <= Sample::kSize) return select_from(floor);
     // The groups' maxima are a part of the row, so the row's prefix ends no later than theirs.
-    const auto [maxima, held] = gather_maxima();
-    if (held >= budget_) return *search(select(maxima, measure_, budget_).value, kInfinity, true);
-    const auto [low, high] = guess_range();
-    if (const auto prefix = search(low, high, false)) return *prefix;
-    return *search(kLowest, kInfinity, true);
+    const Gathered maxima = gather_maxima();
+    if (holds_cut(maxima)) return select_from(select(maxima.candidates, measure_, budget_).value);
+    const Gathered guess = gather_row(Sample(row_, measure_).bracket(total_ - budget_));
+    return holds_cut(guess) ? select(guess.candidates, measure_, budget_) : select_from(kLowest);
   }
 
  private:
-  static constexpr int64_t kSampleSize = 1024;
-
   struct Gathered {
     Candidates candidates;
     double measure;
   };
 
-  // Collects the values from `low` to `high`, of the runs of `Size` that `for_runs` visits.
+  bool holds_cut(const Gathered& gathered) const {
+    const double before = gathered.candidates.before;
+    return before < budget_ && before + gathered.measure >= budget_;
+  }
+
+  Prefix select_from(float floor) const {
+    return select(gather_row({floor}).candidates, measure_, budget_);
+  }
+
+  // Collects the values inside a bracket, from the runs of `Size` that `for_runs` visits.
   template <int Size, class ForRuns>
-  Gathered gather(float low, float high, ForRuns for_runs) const {
+  Gathered gather(Bracket bracket, ForRuns for_runs) const {
+    const float low = bracket.low, high = bracket.high;
     const Measure measure = measure_;
     float* end = values_;
     Sum above;
@@ -120,71 +125,19 @@ class PrefixSearch {
   }
 
   Gathered gather_maxima() const {
-    return gather<kSumParts>(kLowest, kInfinity, [&](auto body) INLINE_LAMBDA {
+    return gather<kSumParts>({}, [&](auto body) INLINE_LAMBDA {
       for (int64_t i = 0; i < row_.groups(); i += kSumParts) body(i, row_.maxima() + i);
     });
   }
 
-  // Looks between two logits. Unless the range is known to be right, it may find nothing.
-  std::optional<Prefix> search(float low, float high, bool is_known) const {
-    const auto [found, inside] = gather<kGroupSize>(
-        low, high, [&](auto body) INLINE_LAMBDA { row_.for_groups(low, body); });
-    const bool is_inside = found.before < budget_ && found.before + inside >= budget_;
-    if (!is_known && !is_inside) return std::nullopt;
-    return select(found, measure_, budget_);
+  Gathered gather_row(Bracket bracket) const {
+    return gather<kGroupSize>(bracket, [&](auto body) INLINE_LAMBDA {
+      row_.for_groups(bracket.low, body);
+    });
   }
-
-  // Brackets the cut from a sample of the row. It goes by the measure that the cut leaves out,
-  // which is spread over many tokens, whereas a sample would miss the few largest.
-  std::pair<float, float> guess_range() const;
 
   const Row& row_;
   Measure measure_;
   double budget_, total_;
   float *values_, *spare_;
 };
-
-template <class Measure>
-std::pair<float, float> PrefixSearch<Measure>::guess_range() const {
-  constexpr int kBins = 256;
-  constexpr double kDeviations = 4;
-  const int64_t runs = kSampleSize / kSumParts, step = row_.groups() / runs;
-  if (step < 1) return {kLowest, kInfinity};
-
-  float sample[kSampleSize], measures[kSampleSize], buffer[kGroupSize];
-  for (int64_t run = 0; run < runs; ++run) {
-    const float* logits = row_.group(run * row_.groups() / runs, buffer);
-    std::copy_n(logits, kSumParts, sample + run * kSumParts);
-  }
-  Floats lowest = splat(row_.largest());
-  for (int i = 0; i < kSampleSize; i += kLanes) {
-    const Floats x = load(sample + i), size = x >= kLowest ? measure_(x) : Floats{};
-    store(measures + i, size);
-    lowest = size > 0 && x < lowest ? x : lowest;
-  }
-  float origin = row_.largest();
-  for (int lane = 0; lane < kLanes; ++lane) origin = std::min(origin, lowest[lane]);
-  const float width = (row_.largest() - origin) / (kBins - 1);
-  if (!std::isnormal(width)) return {kLowest, kInfinity};
-
-  int32_t bins[kSampleSize];
-  for (int i = 0; i < kSampleSize; i += kLanes) {
-    const Floats place = clamp((load(sample + i) - origin) / width, 0, kBins - 1);
-    const Ints bin = __builtin_convertvector(place, Ints);
-    std::memcpy(bins + i, &bin, sizeof bin);
-  }
-  float sums[kBins] = {};
-  for (int i = 0; i < kSampleSize; ++i) sums[bins[i]] += measures[i];
-
-  const double wanted = (total_ - budget_) * kSampleSize / row_.vocab();
-  const auto bin_at = [&](double share) {
-    int bin = 0;
-    for (double sum = sums[0]; sum < share && bin < kBins - 1;) sum += sums[++bin];
-    return bin;
-  };
-  // No term of the sample's sum exceeds the measure at the cut, which bounds its variance.
-  const double term = measure_(splat(origin + bin_at(wanted) * width))[0];
-  const double margin = kDeviations * std::sqrt(std::max(wanted, term) * term);
-  const int first = bin_at(wanted - margin), last = bin_at(wanted + margin) + 1;
-  return {first ? origin + first * width : kLowest, origin + last * width};
-}
