@@ -25,7 +25,8 @@ def draw(tables: Tables, title: str, path: Path) -> None:
         axes.set_title(f"{_PRECISIONS[precision]}, {mode}", loc="left", fontsize=10)
         _draw_panel(axes, rows, limits.get(precision))
     figure.suptitle(title, parse_math=False)
-    figure.supxlabel("Decode tokens a second", fontsize=10)
+    note = " (dotted: the memory bandwidth's limit on plain decoding)" if limits else ""
+    figure.supxlabel(f"Decode tokens a second{note}", fontsize=10)
     figure.savefig(path, dpi=150)
 
 
@@ -39,9 +40,7 @@ def _draw_panel(axes: Any, rows: list[Row], limit: float | None) -> None:
     axes.margins(x=0.12)
     axes.spines[["top", "right"]].set_visible(False)
     if limit:
-        label = "bandwidth limit of plain decoding"
-        axes.axvline(limit, color="black", linestyle=":", linewidth=1, label=label)
-        axes.legend(loc="lower right", fontsize=8, frameon=False)
+        axes.axvline(limit, color="grey", linestyle=":", linewidth=1, zorder=0)
 
 
 def _label(row: Row, most_prompts: int) -> str:

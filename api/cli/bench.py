@@ -169,7 +169,7 @@ def bench(
     with _ending_on_sigterm(), closing(Run(config, selection, conversations, results, say)) as run:
         for suite in suites.values():
             suite.measure(run)
-    _report(results, plot, title=f"{arguments['model']}, {config.threads} threads")
+    _report(results, plot, title=f"{arguments['model']}, threads: {config.threads}")
 
 
 def _report(results: Any, plot: Path | None, title: str) -> None:

@@ -1,0 +1,143 @@
+import json
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from specstep.bench.engines.own import OwnEngine
+from specstep.bench.suites import decode_tables, workloads
+from support.cli import specstep
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "results.json"
+
+
+@pytest.fixture
+def bench(pair, output, tmp_path):
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text('{"task": "qa", "prompt": "Why?"}\n{"task": "math", "prompt": "1 + 1?"}\n')
+    models = ("--model", pair.target, "--draft", pair.draft, "--prompts", prompts)
+    common = ("bench", *models, "--quick", "--max-tokens", 6, "--output", output)
+    return lambda *arguments: specstep(*common, *arguments)
+
+
+def saved(output, **labels):
+    records = json.loads(output.read_text())["records"]
+    return [record for record in records if labels.items() <= record.items()]
+
+
+def summary(output):
+    return json.loads(output.read_text())["summary"]
+
+
+def test_engines_take_turns_and_peers_run_at_their_fastest(bench, llama, output, tmp_path):
+    plot = tmp_path / "plot.svg"
+    result = bench(
+        *("--draft", "ngram", "--with-int8", "--plot", plot, "--transformers-dtypes", "float32"),
+        *("--llama-server", llama.server, "--gguf", llama.slow, "--gguf", llama.fast),
+        *("--gguf-draft", llama.fast, "--llama-draft", "3,0", "--llama-draft", "5,0.4"),
+        *("--llama-ngram", "3,4"),
+    )
+    assert result.status == 0, result.err
+    stored = saved(output, kind="timing", precision="stored")
+    assert [record["task"] for record in stored] == ["qa"] * 16 + ["math"] * 16
+    assert len(saved(output, kind="timing", precision="int8")) == 12
+    assert not any(record["value"]["cached_tokens"] for record in stored)
+    tables = summary(output)["decode"]
+    speeds = {row["engine"]: row["overall"] for row in tables[decode_tables.SPEEDS]}
+    assert (speeds["llama.cpp plain"], speeds["llama.cpp draft"]) == pytest.approx((10, 20))
+    assert all(tables.values())
+    assert all(title in result.out for title in tables)
+    assert "llama.cpp draft" in plot.read_text()
+    assert not any(psutil.pid_exists(request["pid"]) for request in llama.requests())
+
+
+def test_an_interrupted_run_stops_its_servers_and_resumes(bench, llama, output, monkeypatch):
+    flags = ("--engines", "plain,llama-plain", "--llama-server", llama.server, "--gguf", llama.fast)
+    run = OwnEngine.run
+
+    def interrupt(engine, work):
+        if work.temperature:
+            raise KeyboardInterrupt
+        return run(engine, work)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(OwnEngine, "run", interrupt)
+        assert bench(*flags).status == 130
+    assert not psutil.pid_exists(llama.requests()[0]["pid"])
+    first = saved(output, kind="timing")
+    assert len(first) == 3
+
+    content = output.read_bytes()
+    assert "exists; pass --resume" in bench(*flags).err
+    assert "draft_len was 'auto' and is now 2" in bench(*flags, "--resume", "--draft-len", 2).err
+    assert output.read_bytes() == content
+
+    assert bench(*flags, "--resume").status == 0
+    resumed = saved(output, kind="timing")
+    assert (resumed[:3], len(resumed)) == (first, 8)
+
+
+def test_further_suites_share_the_file(bench, llama, output, monkeypatch):
+    monkeypatch.setattr(workloads, "_PREFILL_TOKENS", 40)
+    monkeypatch.setattr(workloads, "_PREFIX_TOKENS", 70)
+    monkeypatch.setattr(workloads, "PASSAGE", "It opens at nine.")
+    suites = ["prediction", "rules", "prefill", "batch", "worst-case", "prefix", "scaling"]
+    result = bench(
+        *("--suite", ",".join(suites), "--engines", "llama-plain"),
+        *("--llama-server", llama.server, "--gguf", llama.fast),
+    )
+    assert result.status == 0, result.err
+    rows = {suite: next(iter(tables.values())) for suite, tables in summary(output).items()}
+    assert [len(rows[suite]) for suite in suites] == [3, 4, 2, 2, 4, 1, 3]
+    assert rows["prefill"][0]["tokens/s"] == 160
+    assert rows["batch"][1]["against"] == "llama.cpp plain"
+    assert [record["value"]["new_tokens"] for record in saved(output, suite="batch")] == [24, 24]
+    assert llama.requests()[-1]["flags"]["--parallel"] == "8"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("--suite", "decod"), "'decod' is not one of decode"),
+        (("--engines", "vllm"), "'vllm' is not one of plain"),
+        (("--gguf", "missing.gguf"), "missing.gguf"),
+        (("--llama-server", "llama-server"), "needs --gguf"),
+        (("--gguf", __file__, "--llama-server", "missing"), "missing is not a program"),
+        (("--gguf", __file__, "--llama-server", sys.executable, "--llama-draft", "8"), "comma"),
+        (("--plot", "plot.txt"), "must end in .png"),
+        (("--output", "missing/results.json"), "existing folder"),
+        (("--resume", "--overwrite"), "excludes --overwrite"),
+    ],
+)
+def test_bad_flags_give_one_line_and_write_nothing(bench, output, arguments, cause):
+    result = bench(*arguments)
+    [message] = result.messages
+    assert result.status and cause in message
+    assert not output.exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("[1]", "not a file of benchmark"), ("{", "not a file of"), ('{"version": 9}', "version 9")],
+)
+def test_other_files_are_not_resumed(bench, output, content, cause):
+    output.write_text(content)
+    [message] = bench("--resume").messages
+    assert cause in message
+    assert output.read_text() == content
+
+
+def test_a_bad_prompt_is_named_before_anything_loads(bench, tmp_path):
+    (tmp_path / "bad.jsonl").write_text('{"prompt": "Fine"}\n{"prompt": 7}\n')
+    assert "line 2: its prompt" in bench("--prompts", tmp_path / "bad.jsonl").err.splitlines()[0]
+
+
+def test_the_command_imports_without_torch():
+    check = "import sys, specstep.cli.bench; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -1,0 +1,87 @@
+import dataclasses
+import os
+from contextlib import closing
+from functools import partial
+
+import psutil
+import pytest
+
+from specstep.bench.engines.base import Work
+from specstep.bench.engines.hugging_face import TransformersSpec
+from specstep.bench.engines.llama_cpp import LlamaSpec, draft_flags
+from specstep.bench.engines.own import OwnEngine, OwnSpec
+from specstep.core.errors import SpecstepError
+
+WORK = Work(prompts=[[5, 6, 7, 8]], max_tokens=9, ignore_eos=True)
+PLAIN = dataclasses.replace(WORK, speculates=False)
+
+
+def own(pair, misleads=False, **arguments):
+    arguments = {"model": pair.target, "draft": pair.target, "draft_len": 3, **arguments}
+    return OwnSpec((*arguments.items(), ("draft_quantization", None)), misleads)
+
+
+def counts(timing):
+    return timing.prompt_tokens, timing.new_tokens, timing.decode_tokens, timing.steps
+
+
+def test_every_engine_leaves_the_first_token_out_of_decoding(pair, llama):
+    spec = TransformersSpec(model=str(pair.target), draft=None, dtype="float32", device="cpu")
+    with closing(LlamaSpec(server=llama.server, gguf=llama.fast, context=64).start(1)) as server:
+        timings = [engine.run(PLAIN) for engine in (own(pair).load(), spec.load(), server)]
+    assert [counts(timing) for timing in timings] == [(4, 9, 8, 8)] * 3
+    assert (timings[2].first_token_seconds, timings[2].decode_seconds) == (0.25, 0.8)
+
+
+def test_a_perfect_draft_is_always_kept_and_a_misleading_one_never(pair):
+    perfect, misled = (own(pair, misleads).load().run(WORK) for misleads in (False, True))
+    assert (perfect.steps, perfect.drafted, perfect.accepted) == (2, 6, 6)
+    assert (misled.steps, misled.accepted) == (8, 0)
+    assert misled.drafted > 0
+
+
+@pytest.mark.parametrize("caches", [False, True])
+def test_tokens_from_the_prefix_cache_are_counted(pair, caches):
+    engine = own(pair, enable_prefix_caching=caches).load()
+    work = Work(prompts=[list(range(70))], max_tokens=1)
+    assert [bool(engine.run(work).cached_tokens) for _ in range(2)] == [False, caches]
+
+
+def test_a_worker_is_frozen_when_idle_and_reports_errors_in_one_line(pair):
+    before = set(psutil.Process().children())
+    with closing(own(pair).start(1)) as worker:
+        [child] = set(psutil.Process().children()) - before
+        timing = worker.run(WORK)
+        assert worker.call(OwnEngine.describe)["weight_bytes"] > 0
+        os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WNOWAIT)
+        assert child.status() == psutil.STATUS_STOPPED
+        with pytest.raises(SpecstepError, match="out of range"):
+            worker.run(Work(prompts=[[10**6]], max_tokens=1))
+        with pytest.raises(SpecstepError, match="specstep has ended"):
+            worker.run(WORK)
+    assert counts(timing) == (4, 9, 8, 2)
+    assert timing.peak_bytes > 1e7
+    assert not child.is_running()
+
+
+def test_llama_cpp_samples_as_we_do_without_a_prompt_cache(llama):
+    flags = draft_flags(llama.fast, 5, 0.4)
+    spec = LlamaSpec(server=llama.server, gguf=llama.fast, context=64, flags=flags, slots=2)
+    with closing(spec.start(3)) as server:
+        timing = server.run(Work(prompts=[[1], [2, 3]], max_tokens=9, temperature=0.8, top_p=0.95))
+    [request] = llama.requests()
+    wanted = {"samplers": ["temperature", "top_p"], "top_p": 0.95, "cache_prompt": False}
+    assert wanted.items() <= request["body"].items()
+    wanted = {"--host": "127.0.0.1", "--threads": "3", "--ctx-size": "128", "--cache-ram": "0"}
+    assert wanted.items() <= request["flags"].items()
+    assert (*counts(timing), timing.drafted, timing.accepted) == (3, 18, 16, 14, 8, 2)
+    assert not psutil.pid_exists(request["pid"])
+
+
+def test_llama_cpp_failures_quote_its_own_words(llama):
+    spec = partial(LlamaSpec, server=llama.server, context=4)
+    with pytest.raises(SpecstepError, match="did not start: failed to load model"):
+        spec(gguf=llama.broken).start(1)
+    refused = pytest.raises(SpecstepError, match="context is too small")
+    with closing(spec(gguf=llama.fast).start(1)) as server, refused:
+        server.run(WORK)

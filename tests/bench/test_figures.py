@@ -1,0 +1,90 @@
+import dataclasses
+import itertools
+
+import pytest
+import torch
+
+from specstep.bench.engines.base import Timing
+from specstep.bench.prompts import DEFAULT_PROMPTS, one_for_each_task, read_prompts, shortest
+from specstep.bench.report import table, to_text
+from specstep.bench.suites import decode_tables
+from specstep.bench.suites.rules import expected_tokens
+
+MACHINE = {"arch": "x", "cpus": 2, "threads": 2, "bytes_a_second": 2e10, "flops": 1e11}
+
+
+def record(engine, prompt, seconds):
+    counts = {"prompt_tokens": 20, "new_tokens": 11, "decode_tokens": 10, "steps": 10}
+    timing = Timing(first_token_seconds=1.0, decode_seconds=seconds, **counts)
+    labels = {"kind": "timing", "precision": "stored", "mode": "greedy", "task": prompt}
+    return labels | {"engine": engine, "prompt": prompt, "value": dataclasses.asdict(timing)}
+
+
+def summarize(seconds):
+    records = [
+        record(engine, prompt, time)
+        for engine, times in seconds.items()
+        for prompt, time in zip("ab", times, strict=False)
+    ]
+    tables = decode_tables.summarize([{"kind": "machine", "value": MACHINE}, *records])
+    return {title.split()[0].strip(","): rows for title, rows in tables.items()}
+
+
+def test_ratios_are_against_the_best_peer_on_shared_prompts():
+    tables = summarize(
+        {
+            "specstep plain": [4, 4],
+            "specstep + d": [1, 3],
+            "transformers plain": [5],
+            "transformers assisted": [7],
+            "llama.cpp plain": [5, 5],
+            "llama.cpp draft": [3, 3],
+        }
+    )
+    assert [(row["against"], round(row["ratio"], 6)) for row in tables["Ratios"]] == [
+        ("llama.cpp plain", 1.25),
+        ("specstep plain", 2),
+        ("transformers plain", 5),
+        ("llama.cpp draft", 1.5),
+    ]
+    assert (tables["Decode"][1]["overall"], tables["Decode"][1]["a"]) == (5, 10)
+
+
+@pytest.mark.parametrize(("plain", "advice"), [(9, "small"), (1, "no draft")])
+def test_the_fastest_draft_is_advised_if_it_pays(plain, advice):
+    seconds = {"specstep plain": [plain], "specstep + big": [3], "specstep + small": [2]}
+    assert summarize(seconds)["Which"][0]["use"] == advice
+
+
+def test_rule_scores_average_to_the_known_acceptance():
+    q, p = torch.tensor([2 / 3, 1 / 3]), torch.tensor([1 / 3, 2 / 3])
+    mean = sum(
+        q[list(drafts)].prod()
+        * expected_tokens(torch.tensor(drafts), q.expand(2, 2), p.expand(2, 2))
+        for drafts in itertools.product(range(2), repeat=2)
+    )
+    # With two tokens, coupling keeps a draft as often as rejection does.
+    assert mean.tolist() == pytest.approx([1 + 10 / 9, 1 + 11 / 9, 1 + 10 / 9])
+
+
+def test_coupled_score_matches_shared_gumbel_noise():
+    q, p = torch.tensor([[0.5, 0.5, 0.0]]), torch.tensor([[0.2, 0.3, 0.5]])
+    noise = torch.empty(100_000, 3).exponential_()
+    agrees = ((q / noise).argmax(-1) == (p / noise).argmax(-1)).float().mean()
+    score = sum(0.5 * expected_tokens(torch.tensor([x]), q, p)[2] for x in (0, 1))
+    assert score.item() - 1 == pytest.approx(agrees.item(), abs=0.006)
+
+
+def test_prompts_with_a_bom_and_crlf_take_turns_by_task(tmp_path):
+    lines = [("a", "first and long"), ("a", "2"), ("b", "third")]
+    text = "".join(f'{{"task": "{task}", "prompt": "{prompt}"}}\r\n' for task, prompt in lines)
+    (tmp_path / "p.jsonl").write_text(text, encoding="utf-8-sig", newline="")
+    prompts = read_prompts(tmp_path / "p.jsonl")
+    assert [prompt.length for prompt in prompts] == [14, 5, 1]
+    assert [prompt.length for prompt in shortest(prompts, 2)] == [5, 14]
+    assert len(one_for_each_task(read_prompts(DEFAULT_PROMPTS))) == 6
+
+
+def test_names_in_a_table_stay_text():
+    text = to_text(table("Title", [{"[/b]": "\x1b[2J[red]x"}]))
+    assert text.split() == ["Title", "[/b]", "\\x1b[2J[red]x"]
