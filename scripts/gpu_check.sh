@@ -28,12 +28,13 @@ wait
 
 export PYTHONPATH=$work/site${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
 export OMP_NUM_THREADS=1
-# Containers run as root, which Open MPI wants to be told.
-export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 unset TRITON_INTERPRET
 
-# Other test files may import the server's packages, which a GPU machine need not have.
-mapfile -t files < <(grep -rliE 'gpu|cuda|triton' tests --include 'test_*.py' | sort)
+# Only the files, and folders' fixtures, that speak of a GPU: the others may import the server's
+# packages, which a GPU machine need not have.
+mapfile -t files < <(
+    grep -liE 'gpu|cuda' tests/*/{test_*,conftest}.py | sed 's,/conftest.py,,' | sort
+)
 workers=()
 if "$python" -c 'import xdist' 2>/dev/null; then
     workers=(-n auto --maxprocesses 8)
