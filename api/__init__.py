@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from specstep.drafter import ModelDrafter as ModelDrafter
     from specstep.drafter import NGramDrafter as NGramDrafter
     from specstep.executor import PyExecutor as PyExecutor
+    from specstep.grammar import GrammarCompiler as GrammarCompiler
     from specstep.llm import LLM as LLM
     from specstep.models import ModelEngine as ModelEngine
     from specstep.outputs import CompletionOutput as CompletionOutput
@@ -36,6 +37,7 @@ _MODULE_OF = {
     "DraftTargetDecodingConfig": "speculative_config",
     "Drafter": "drafter",
     "Feed": "core",
+    "GrammarCompiler": "grammar",
     "GuidedDecodingParams": "core",
     "KvCacheConfig": "speculative_config",
     "LLM": "llm",

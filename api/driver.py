@@ -95,6 +95,10 @@ class Driver:
                     self._read_inbox()
                     self._changed.notify_all()
 
+    def run_until_idle(self, gives_up: Callable[[], bool]) -> None:
+        """Runs steps until no job is left or `gives_up()`, for a thread that runs them all."""
+        self.run_until(lambda: gives_up() or not self._can_step())
+
     def close(self) -> None:
         """Aborts every job and refuses new ones."""
         with self._changed:

@@ -10,6 +10,7 @@ from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import SamplingParams
 from specstep.core.validation import bad_value, check_text, check_token_ids
 from specstep.executor import PyExecutor
+from specstep.grammar import GrammarCompiler
 from specstep.job import Job, Submission
 from specstep.models.checkpoint import Checkpoint
 
@@ -33,6 +34,7 @@ class JobBuilder:
         self._checkpoint = checkpoint
         self._executor = executor
         self._shares_prefixes = shares_prefixes
+        self.grammars = GrammarCompiler(checkpoint.tokenizer, checkpoint.eos_token_ids)
         self._next_id = 0
         self._id_lock = threading.Lock()
 
@@ -107,6 +109,9 @@ class JobBuilder:
         params = submission.params
         if index and params.prompt_logprobs is not None:
             params = dataclasses.replace(params, prompt_logprobs=None)
+        grammar = None
+        if params.guided_decoding:
+            grammar = self.grammars.compile(params.guided_decoding, params.stop_token_ids)
         return LlmRequest(
             submission.request_id + index,
             submission.token_ids,
@@ -115,6 +120,7 @@ class JobBuilder:
             tokenizer=self._checkpoint.tokenizer,
             sample_index=index,
             cache_salt=submission.cache_salt,
+            grammar=grammar,
         )
 
 

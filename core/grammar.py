@@ -21,5 +21,5 @@ class Grammar(Protocol):
             may follow `drafts[:i]`. Rows after an illegal draft or an end token allow everything.
         """
 
-    def accept(self, token: int) -> None:
-        """Moves on by a token that was kept."""
+    def accept(self, token: int) -> bool | None:
+        """Moves on by a token that was kept. Returns True if no text can follow, to end there."""

@@ -246,12 +246,11 @@ class LlmRequest:
             self.stop_reason = token if token in (params.stop_token_ids or ()) else None
             self.finish("stop")
             return
-        if self.grammar:
-            self.grammar.accept(token)
+        is_complete = self.grammar is not None and self.grammar.accept(token)
         if self.output_text:
             may_stop = self.num_output_tokens > params.min_tokens
             self.stop_reason = self.output_text.push(token, may_stop=may_stop)
-        if self.stop_reason is not None:
+        if self.stop_reason is not None or is_complete:
             self.finish("stop")
         elif self.num_output_tokens == params.max_tokens or len(self.tokens) >= max_seq_len:
             self.finish("length")

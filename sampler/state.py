@@ -19,9 +19,10 @@ from specstep.ops.sampling.interface import (
 from specstep.sampler.batch import Slot
 from specstep.sampler.logprobs import PendingLogprobs, PendingPrompt
 
+NO_TOKEN_LEFT = "the sampling options leave no token to choose"
 _ERRORS = {
     Status.NOT_FINITE: "the target's logits hold NaN or +inf",
-    Status.NO_TOKEN: "the sampling options leave no token to choose",
+    Status.NO_TOKEN: NO_TOKEN_LEFT,
 }
 _BAD_PROMPT = "the prompt cannot be scored: its logits hold NaN or +inf, or lack one of its tokens"
 

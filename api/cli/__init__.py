@@ -11,6 +11,7 @@ from specstep.cli.bench import bench
 from specstep.cli.check import check
 from specstep.cli.generate import generate
 from specstep.cli.options import expand_groups
+from specstep.cli.serve import serve
 from specstep.cli.terminal import say
 
 DEBUG_VARIABLE = "SPECSTEP_DEBUG"
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, bench, check):
+for command in (generate, serve, bench, check):
     app.command()(expand_groups(command))
 
 

@@ -1,0 +1,257 @@
+"""Structured output: JSON schemas, patterns and choices, compiled by llguidance."""
+
+import functools
+import json
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from specstep.core.errors import RequestError
+from specstep.core.sampling_params import GuidedDecodingParams
+
+MAX_SCHEMA_DEPTH = 100
+MAX_GRAMMAR_CHARACTERS = 256 * 1024
+
+# Unbounded whitespace would let a model pad its JSON until it runs out of tokens.
+_JSON_DEFAULTS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
+# Forcing would look ahead through all text that has no alternative, however long that takes, and
+# then allow one spelling of it, which the request's other options may ban.
+_PREAMBLE = '%llguidance {"no_forcing": true}\nstart: '
+_CACHED_GRAMMARS = 16
+
+# A long grammar can overflow llguidance's stack or keep it busy for minutes, and a thread cannot be
+# stopped. So it is first compiled in a small process, with a quarter of the usual stack.
+_TRIAL_CHARACTERS = 4096
+_TRIAL = """
+import resource, sys, threading, llguidance
+resource.setrlimit(resource.RLIMIT_CPU, (2, 2))
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+threading.stack_size(2 << 20)
+arguments = llguidance.LLTokenizer("byte"), sys.stdin.buffer.read().decode()
+threading.Thread(target=lambda: llguidance.LLMatcher(*arguments).compute_bitmask()).start()
+"""
+
+
+class GrammarCompiler:
+    """Makes grammars for one model, and keeps the latest compiled. Any thread may call it.
+
+    Args:
+        tokenizer: The model's transformers tokenizer.
+        eos_token_ids: The tokens that may end an output once it has its form; by default the
+            tokenizer's EOS.
+    """
+
+    def __init__(self, tokenizer: Any, eos_token_ids: Collection[int] | None = None) -> None:
+        if eos_token_ids is None:
+            eos_token_ids = {tokenizer.eos_token_id} - {None}
+        self._tokenizer = tokenizer
+        self._eos_token_ids = list(eos_token_ids)
+        self._vocabulary: Any = None
+        self._lock = threading.Lock()
+        self._matcher_for = functools.lru_cache(_CACHED_GRAMMARS)(self._build_matcher)
+
+    def compile(
+        self, guide: GuidedDecodingParams, stop_token_ids: Collection[int] | None = None
+    ) -> "GuidedGrammar":
+        """Returns a grammar for one request, to pass as `LlmRequest(grammar=...)`.
+
+        Args:
+            guide: The form that the output must have.
+            stop_token_ids: The request's own, which are also allowed wherever EOS is.
+
+        Raises:
+            RequestError: The form is bad or too complex, or llguidance is not installed.
+        """
+        matcher = self._matcher_for(*_source(guide))
+        size = self.vocabulary().vocab_size - 1
+        return GuidedGrammar(matcher, size, self._eos_token_ids, stop_token_ids or ())
+
+    def vocabulary(self) -> Any:
+        """Returns llguidance's tokenizer, which the first call takes about a second to build."""
+        with self._lock:
+            if self._vocabulary is None:
+                self._vocabulary = self._read_vocabulary()
+            return self._vocabulary
+
+    def _read_vocabulary(self) -> Any:
+        llguidance = _import_llguidance()
+        if self._tokenizer is None:
+            raise RequestError("guided_decoding needs a model with a tokenizer")
+        try:
+            description = json.loads(self._tokenizer.backend_tokenizer.to_str())
+            description |= {"padding": None, "truncation": None}
+            # llguidance gets an EOS of its own, one id past the real ones. Its place in a mask says
+            # whether the output may end, whichever tokens the model ends with, if it has any.
+            size = max(self._tokenizer.get_vocab().values()) + 1
+            flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+            end = {"id": size, "content": "<|end of grammar|>", "special": True, **flags}
+            description["added_tokens"].append(end)
+            return llguidance.LLTokenizer(json.dumps(description), eos_token=size)
+        except (AttributeError, ValueError) as error:
+            raise RequestError(f"guided_decoding cannot use this tokenizer: {error}") from None
+
+    def _build_matcher(self, kind: str, source: str) -> Any:
+        llguidance = _import_llguidance()
+        if kind == "regex":
+            source = f"/{llguidance.regex_to_lark(source, use_ascii='d')}/"
+        lark = _PREAMBLE + source
+        if len(lark) > _TRIAL_CHARACTERS and not _survives_trial(lark):
+            raise _unusable(kind, "it is too complex to compile")
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = llguidance.LLMatcher(self.vocabulary(), lark, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # Some faults only show in the first mask.
+        if matcher.is_error():
+            raise _unusable(kind, matcher.get_error())
+        return matcher
+
+
+class GuidedGrammar:
+    """One request's place in a compiled grammar. See `specstep.core.grammar.Grammar`.
+
+    The matcher runs ahead along the drafts and keeps their masks, so that verifying reuses what
+    drafting computed. It rolls back only when a token departs from them.
+    """
+
+    def __init__(
+        self, start: Any, size: int, eos_token_ids: Collection[int], stop_token_ids: Collection[int]
+    ) -> None:
+        self._start, self._size = start, size
+        self._eos = [token for token in eos_token_ids if token < size]
+        self._ends = [*self._eos, *(token for token in stop_token_ids if token < size)]
+        self._matcher = start.deep_copy()
+        self._kept: list[int] = []
+        self._ahead: list[int] = []
+        # Mask `i` follows `_ahead[:i]`. It is `None` where the output is over.
+        self._masks: list[np.ndarray | None] = []
+
+    def allowed(self, drafts: Sequence[int], first_row: int = 0) -> Tensor:
+        """See `Grammar.allowed`."""
+        rows = np.ones((len(drafts) + 1 - first_row, self._size), dtype=bool)
+        for row in range(len(drafts) + 1):
+            mask = self._mask(row)
+            if mask is None:
+                break
+            if row >= first_row:
+                rows[row - first_row] = mask
+            if row == len(drafts) or not self._continues(mask, drafts[row]):
+                break
+            self._follow(row, drafts[row])
+        return torch.from_numpy(rows)
+
+    def accept(self, token: int) -> bool:
+        """See `Grammar.accept`."""
+        self._follow(0, token)
+        self._kept.append(self._ahead.pop(0))
+        del self._masks[:1]
+        return not self._ahead and self._is_over()
+
+    def _is_over(self) -> bool:
+        return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def _continues(self, mask: np.ndarray, token: int) -> bool:
+        return 0 <= token < self._size and bool(mask[token]) and token not in self._ends
+
+    def _follow(self, depth: int, token: int) -> None:
+        """Makes `token` the one at `depth` among those ahead of the output."""
+        if self._ahead[depth : depth + 1] == [token]:
+            return
+        if excess := len(self._ahead) - depth:
+            del self._ahead[depth:], self._masks[depth + 1 :]
+            # A matcher never leaves an error, but one that a refused draft caused must not count.
+            if self._matcher.is_error() or not self._matcher.rollback(excess):
+                self._matcher = self._start.deep_copy()
+                self._matcher.consume_tokens(self._kept + self._ahead)
+        self._matcher.consume_token(token)
+        self._ahead.append(token)
+
+    def _mask(self, depth: int) -> np.ndarray | None:
+        if depth == len(self._masks):
+            self._masks.append(self._compute_mask())
+        return self._masks[depth]
+
+    def _compute_mask(self) -> np.ndarray | None:
+        matcher = self._matcher
+        if self._ahead and self._is_over():
+            return None
+        bits = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8)
+        if matcher.is_error():  # It has passed a limit; a row without tokens ends the request.
+            return np.zeros(self._size, dtype=bool)
+        mask = np.unpackbits(bits, count=self._size + 1, bitorder="little").view(bool)
+        mask[self._eos] = False
+        mask[self._ends] |= mask[self._size]
+        return mask[: self._size]
+
+
+def is_nested_deeper(value: Any, limit: int) -> bool:
+    """Says whether JSON data has more than `limit` levels of objects and arrays."""
+    containers = (dict, list, tuple)
+    level = [value] if isinstance(value, containers) else []
+    for _ in range(limit):
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        # By identity, since data made in Python may share its parts or contain itself.
+        unique = {id(c): c for group in children for c in group if c and isinstance(c, containers)}
+        level = list(unique.values())
+    return bool(level)
+
+
+def _source(guide: GuidedDecodingParams) -> tuple[str, str]:
+    """Returns the kind of a form and its text."""
+    if guide.regex is not None:
+        kind, source = "regex", guide.regex
+    elif guide.choice is not None:
+        literals = (json.dumps(choice).replace("\x7f", r"\u007f") for choice in guide.choice)
+        kind, source = "choice", "CHOICE\nCHOICE: " + " | ".join(literals)
+    else:
+        schema = {"type": "object"} if guide.json is None else guide.json
+        kind, source = "JSON schema", "%json " + _schema_text(schema)
+    if len(source) > MAX_GRAMMAR_CHARACTERS:
+        raise _unusable(kind, f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
+    return kind, source
+
+
+def _schema_text(schema: Mapping[str, Any] | str) -> str:
+    try:
+        data = json.loads(schema.lstrip("\ufeff")) if isinstance(schema, str) else dict(schema)
+        if not isinstance(data, dict):
+            raise ValueError("it must be a JSON object")
+        if is_nested_deeper(data, MAX_SCHEMA_DEPTH):
+            raise RecursionError
+        data["x-guidance"] = _JSON_DEFAULTS | data.get("x-guidance", {})
+        return json.dumps(data, allow_nan=False)
+    except RecursionError:
+        cause = f"it is nested more than {MAX_SCHEMA_DEPTH} levels deep"
+    except (TypeError, ValueError) as error:
+        cause = str(error)
+    raise _unusable("JSON schema", cause)
+
+
+def _survives_trial(lark: str) -> bool:
+    command = [sys.executable, "-P", "-c", _TRIAL]
+    return subprocess.run(command, input=lark.encode(), capture_output=True).returncode >= 0
+
+
+def _unusable(kind: str, cause: str) -> RequestError:
+    # What follows the cause is a listing of the source, in a form that the caller did not write.
+    cause = re.split(r"\n *\d+ \| |<non-verbose/>", cause)[0]
+    cause = " ".join(re.sub(r"^at \d+\(\d+\): ", "", cause).split())
+    cause = cause.replace("NoExtensionBias", "no text has this form")
+    if len(cause) > 400:  # It may quote a whole pattern.
+        cause = f"{cause[:200]} ... {cause[-200:]}"
+    return RequestError(f"the {kind} cannot be used: {cause}")
+
+
+def _import_llguidance() -> Any:
+    try:
+        import llguidance
+    except ImportError:
+        raise RequestError(
+            'guided_decoding needs llguidance: pip install "specstep[grammar]"'
+        ) from None
+    return llguidance

@@ -1,0 +1,1 @@
+"""The HTTP server behind `specstep serve`, which speaks OpenAI's protocol."""

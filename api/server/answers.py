@@ -1,0 +1,165 @@
+"""Writes what the engine gives as OpenAI's responses and chunks."""
+
+import dataclasses
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from specstep.core.results import SpeculationStats
+from specstep.core.text import Detokenizer
+from specstep.outputs import CompletionOutput, RequestOutput
+from specstep.server.logprobs import LogprobWriter
+from specstep.server.order import Order
+from specstep.server.protocol import ChatBody, CompletionBody
+
+Json = dict[str, Any]
+
+
+class Answer:
+    """Gathers an order's results, and gives out what is new as chunks or all of it at the end."""
+
+    def __init__(self, order: Order, model: str, writer: LogprobWriter) -> None:
+        self._order, self._writer = order, writer
+        body = self._body = order.body
+        if isinstance(body, ChatBody):
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+        else:
+            prefix, kind = "cmpl", "text_completion"
+        self.id = f"{prefix}-{uuid.uuid4().hex}"
+        self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
+        self._places = {job.submission.request_id: place for place, job in enumerate(order.jobs)}
+        self._latest: dict[int, RequestOutput] = {}
+        self._unsent: dict[int, list[CompletionOutput]] = {}
+        self._begun: set[int] = set()
+        self._cursors: dict[int, _TextCursor] = {}
+        self._num_tokens = 0
+
+    @property
+    def is_slow_to_write(self) -> bool:
+        """Whether it holds so much for each token that the event loop should not write it."""
+        params = self._order.jobs[0].submission.params
+        return params.logprobs is not None or params.prompt_logprobs is not None
+
+    def add(self, part: RequestOutput) -> None:
+        """Takes in one part of a job's stream."""
+        place = self._places[part.request_id]
+        self._latest[place] = part
+        for output in part.outputs:
+            if self._body.max_tokens == 0:
+                output = dataclasses.replace(
+                    output, text="", token_ids=[], logprobs=[], finish_reason="length"
+                )
+            self._num_tokens += len(output.token_ids)
+            self._unsent.setdefault(place * self._body.n + output.index, []).append(output)
+
+    def whole(self) -> Json:
+        """Returns the response of a request that does not stream."""
+        choices = list(self._take_choices())
+        return self._head | {"choices": choices, **self._totals()}
+
+    def chunks(self) -> Iterator[Json]:
+        """Yields a chunk for each choice that has grown. A choice's last one counts the drafts."""
+        options = self._body.stream_options
+        for choice in self._take_choices():
+            chunk = self._head | {"choices": [choice]}
+            if options.include_usage:
+                chunk["usage"] = self._totals()["usage"] if options.continuous_usage_stats else None
+            if choice["finish_reason"]:
+                chunk["speculation"] = self._totals()["speculation"]
+            yield chunk
+
+    def usage_chunk(self) -> Json:
+        """Returns the chunk that `stream_options.include_usage` asks for."""
+        return self._head | {"choices": [], **self._totals()}
+
+    def _totals(self) -> Json:
+        stats = sum((part.speculation for part in self._latest.values()), SpeculationStats())
+        num_prompt = sum(len(job.submission.token_ids) for job in self._order.jobs)
+        usage = {
+            "prompt_tokens": num_prompt,
+            "completion_tokens": self._num_tokens,
+            "total_tokens": num_prompt + self._num_tokens,
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": stats.accepted,
+                "rejected_prediction_tokens": stats.drafted - stats.accepted,
+            },
+        }
+        return {"usage": usage, "speculation": dataclasses.asdict(stats)}
+
+    def _take_choices(self) -> Iterator[Json]:
+        body = self._body
+        for index in sorted(self._unsent):
+            output, result = _joined(self._unsent.pop(index)), self._latest[index // body.n]
+            is_first = index not in self._begun
+            self._begun.add(index)
+            choice: Json = {"index": index}
+            if isinstance(body, ChatBody):
+                choice |= self._chat_fields(body, output, is_first)
+            else:
+                choice |= self._completion_fields(body, index, output, result, is_first)
+            choice |= {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
+            if body.return_token_ids:
+                choice["token_ids"] = output.token_ids
+            if body.prompt_logprobs is not None and is_first:
+                choice["prompt_logprobs"] = self._writer.by_token_id(result.prompt_logprobs or ())
+            yield choice
+
+    def _chat_fields(self, body: ChatBody, output: CompletionOutput, is_first: bool) -> Json:
+        message = ({"role": "assistant"} if is_first else {}) | {"content": output.text}
+        logprobs = None
+        if body.logprobs:
+            positions = output.logprobs or ()
+            logprobs = self._writer.for_chat(output.token_ids, positions, body.top_logprobs)
+        return {"delta" if body.stream else "message": message, "logprobs": logprobs}
+
+    def _completion_fields(
+        self,
+        body: CompletionBody,
+        index: int,
+        output: CompletionOutput,
+        result: RequestOutput,
+        is_first: bool,
+    ) -> Json:
+        writer, prompt = self._writer, result.prompt_token_ids
+        echoes, echo = body.echo and is_first, ""
+        if echoes:
+            echo = writer.tokenizer.decode(prompt) if result.prompt is None else result.prompt
+        if body.logprobs is None:
+            return {"text": echo + output.text, "logprobs": None}
+
+        if is_first:
+            self._cursors[index] = _TextCursor(Detokenizer(writer.tokenizer, prompt), len(echo))
+        tokens, offsets = output.token_ids, self._cursors[index].advance(output.token_ids)
+        positions: list[Any] = output.logprobs or []
+        if echoes:
+            tokens, offsets = prompt + tokens, writer.prompt_offsets(prompt, echo) + offsets
+            positions = [*(result.prompt_logprobs or ()), *positions]
+        logprobs = writer.for_completion(tokens, positions, offsets, body.logprobs)
+        return {"text": echo + output.text, "logprobs": logprobs}
+
+
+@dataclasses.dataclass
+class _TextCursor:
+    """Follows where each token of an output starts in its choice's text."""
+
+    detokenizer: Detokenizer
+    length: int
+
+    def advance(self, tokens: list[int]) -> list[int]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self.length)
+            self.length += len(self.detokenizer.push(token))
+        return offsets
+
+
+def _joined(outputs: list[CompletionOutput]) -> CompletionOutput:
+    if len(outputs) == 1:
+        return outputs[0]
+    return dataclasses.replace(
+        outputs[-1],
+        text="".join(output.text for output in outputs),
+        token_ids=[token for output in outputs for token in output.token_ids],
+        logprobs=[position for output in outputs for position in output.logprobs or ()],
+    )

@@ -1,0 +1,125 @@
+"""Runs the steps on the thread that loaded the models, for clients on an event loop."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import AsyncGenerator, Callable
+
+from specstep.core.errors import SpecstepError
+from specstep.core.sampling_params import SamplingParams
+from specstep.job import Job
+from specstep.llm import LLM
+from specstep.outputs import RequestOutput
+from specstep.sampler.state import NO_TOKEN_LEFT
+from specstep.server.errors import ApiError
+from specstep.server.metrics import JobTimer, Metrics
+from specstep.server.order import Order
+
+logger = logging.getLogger("specstep.server")
+
+_IDLE_SECONDS = 0.1
+
+
+class Engine:
+    """The meeting point of the stepping thread and the event loop.
+
+    Attributes:
+        failure: Why nothing can run any more, once that is so.
+    """
+
+    def __init__(self, llm: LLM, metrics: Metrics) -> None:
+        self.failure: str | None = None
+        self._llm, self._driver, self._metrics = llm, llm._driver, metrics
+        self._has_work = threading.Event()
+        self._wakers: set[Callable[[], None]] = set()
+
+    def check(self) -> None:
+        """Raises the error that clients get from an engine that has died."""
+        if self.failure:
+            raise ApiError(503, f"the engine has died: {self.failure}", code="engine_dead")
+
+    def probe(self) -> None:
+        """Generates one token, and raises if the step does."""
+        self._llm.generate([[0]], SamplingParams(max_tokens=1))
+
+    def run(self, should_end: Callable[[], bool]) -> None:
+        """Runs whatever is submitted, until `should_end()` or the engine dies."""
+        try:
+            while not should_end():
+                self._driver.raise_failure()
+                if self._has_work.wait(_IDLE_SECONDS):
+                    self._has_work.clear()
+                    self._work(should_end)
+        except Exception as error:
+            self.failure = str(error) if isinstance(error, SpecstepError) else repr(error)
+            for wake in self._wakers.copy():
+                wake()
+
+    async def results(
+        self, order: Order, arrival: float
+    ) -> AsyncGenerator[list[RequestOutput], None]:
+        """Submits an order and yields its unread parts. Closing the generator aborts it."""
+        loop, has_news = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody listens.
+                loop.call_soon_threadsafe(has_news.set)
+
+        for job in order.jobs:
+            job.on_part = self._observer(job, arrival, wake, order.body.stream)
+        self._wakers.add(wake)
+        try:
+            self._submit(order.jobs)
+            unfinished = len(order.jobs)
+            while unfinished:
+                await has_news.wait()
+                has_news.clear()
+                parts = [part for job in order.jobs for part in job.take_parts()]
+                self._check_parts(parts)
+                unfinished -= sum(part.finished for part in parts)
+                yield parts
+        finally:
+            self._wakers.discard(wake)
+            self._driver.abort(order.jobs)
+            self._has_work.set()
+
+    def _work(self, should_end: Callable[[], bool]) -> None:
+        try:
+            self._driver.run_until_idle(should_end)
+        except Exception:
+            self._driver.raise_failure()
+            # That step's requests have ended with the error. Others may still be able to run.
+            logger.exception("a step failed")
+            self.probe()
+            self._has_work.set()
+
+    def _submit(self, jobs: list[Job]) -> None:
+        self.check()
+        try:
+            self._driver.submit(jobs)
+        except SpecstepError as error:
+            raise ApiError(503, str(error), code="engine_dead") from None
+        self._has_work.set()
+
+    def _observer(
+        self, job: Job, arrival: float, wake: Callable[[], None], streams: bool
+    ) -> Callable[[], None]:
+        timer = JobTimer(self._metrics, job, arrival)
+
+        def on_part() -> None:
+            timer.update()
+            if job.is_finished:
+                job.on_part = None  # Or the two would wait for the cycle collector.
+            if streams or job.is_finished:
+                wake()
+
+        return on_part
+
+    def _check_parts(self, parts: list[RequestOutput]) -> None:
+        self.check()
+        for output in (output for part in parts for output in part.outputs):
+            if output.error == NO_TOKEN_LEFT:
+                raise ApiError(400, output.error)
+            if output.finish_reason in ("error", "abort"):
+                raise ApiError(500, output.error or "the request was aborted")

@@ -1,0 +1,36 @@
+"""Errors in OpenAI's form."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    """An error that the client is told.
+
+    Args:
+        status: The HTTP status.
+        message: One line that names the cause.
+        param: The field at fault.
+        code: A name for programs to match.
+    """
+
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    def body(self) -> dict[str, Any]:
+        """Returns the JSON for a response, or for the last event of a stream."""
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        error = {"message": str(self), "type": _TYPES.get(self.status, usual)}
+        return {"error": error | {"param": self.param, "code": self.code}}
+
+    def response(self, headers: Mapping[str, str] | None = None) -> JSONResponse:
+        """Returns the whole response."""
+        usual = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+        return JSONResponse(self.body(), self.status, headers or usual.get(self.status))

@@ -1,0 +1,32 @@
+"""What one request may ask for, and how much the server holds at once."""
+
+from dataclasses import dataclass
+
+MAX_JSON_DEPTH = 128
+MAX_SAMPLES = 128
+MAX_CHOICES = 256
+MAX_MESSAGES = 8192
+MAX_STOP_STRINGS = 64
+MAX_BAD_WORDS = 256
+MAX_STRING_CHARACTERS = 1024
+MAX_STOP_TOKEN_IDS = 1024
+MAX_TOP_LOGPROBS = 20
+# Each takes a few hundred bytes until its answer has been sent.
+MAX_LOGPROB_ENTRIES = 2**21
+# In bodies of the largest size.
+MAX_HELD_BODIES = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The limits that have flags.
+
+    Attributes:
+        max_body_bytes: The size of a request's body.
+        max_queue: The choices that may wait beside a full batch.
+        client_timeout: Seconds in which a client must send its body, or take more of its answer.
+    """
+
+    max_body_bytes: int
+    max_queue: int
+    client_timeout: float

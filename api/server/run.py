@@ -1,0 +1,69 @@
+"""Runs the server: the engine on the calling thread, and HTTP on another."""
+
+import gc
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+import uvicorn
+
+from specstep.core.errors import SpecstepError
+from specstep.server.app import create_app
+from specstep.server.exchange import Service
+
+# A dead engine goes on answering for this long, so that its clients and monitors learn the cause.
+_LINGER_SECONDS = 2.0
+# Longer than clients keep an idle connection, so that none sends on one as it is being closed.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def serve(
+    service: Service,
+    listener: socket.socket,
+    *,
+    api_key: str | None,
+    access_log: bool,
+    on_ready: Callable[[], None],
+) -> None:
+    """Serves until SIGTERM or SIGINT, and finishes the requests that it has. A second one ends it.
+
+    Call it on the main thread, which must have loaded the models: a second thread that ran kernels
+    would get a second OpenMP pool, and both would stop spinning between a draft's short passes.
+
+    Raises:
+        SpecstepError: The engine or the HTTP server has died.
+    """
+    config = uvicorn.Config(
+        create_app(service, api_key),
+        log_config=None,
+        access_log=access_log,
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    http = threading.Thread(target=server.run, args=([listener],), name="specstep-http")
+
+    def on_signal(*_: object) -> None:
+        server.force_exit, server.should_exit = server.should_exit, True
+
+    service.engine.probe()
+    gc.freeze()  # A full collection would walk all of torch and transformers, in mid-stream.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, on_signal)
+    listener.listen(config.backlog)
+    http.start()
+    try:
+        on_ready()
+        service.engine.run(lambda: not http.is_alive())
+        if service.engine.failure:
+            time.sleep(_LINGER_SECONDS)
+            raise SpecstepError(f"the engine has died: {service.engine.failure}")
+        if not server.should_exit:
+            raise SpecstepError("the HTTP server has died")
+    finally:
+        server.should_exit = server.force_exit = True
+        http.join()
+        service.workers.shutdown(cancel_futures=True)
