@@ -39,14 +39,14 @@ def rms_norm(x: Tensor, norm: RmsNorm | None) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def quantize_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Gives `[outputs, groups, INT8_GROUP]` whole numbers and `[outputs, groups, 1]` scales.
+def quantize_int8(matrix: Tensor, group: int = INT8_GROUP) -> tuple[Tensor, Tensor]:
+    """Gives `[outputs, groups, group]` whole numbers and `[outputs, groups, 1]` scales.
 
     A scale is a bfloat16 value that maps its group's largest weight to about -128. Of the first
     few such values, it is the one with the least squared error.
     """
-    padded = functional.pad(matrix.float(), (0, -matrix.shape[1] % INT8_GROUP))
-    groups = padded.unflatten(1, (-1, INT8_GROUP))
+    padded = functional.pad(matrix.float(), (0, -matrix.shape[1] % group))
+    groups = padded.unflatten(1, (-1, group))
     largest = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
     first = (largest.abs() / 128).clamp_min(1e-30).copysign(-largest).view(torch.int32) >> 16
 

@@ -1,11 +1,12 @@
 import psutil
 import pytest
 import torch
+from scipy.linalg import hadamard
 from torch.testing import assert_close
 
 from specstep.ops.backend import RmsNorm
 from specstep.ops.cpu import CpuBackend
-from specstep.ops.reference import ReferenceBackend, round_to_int8
+from specstep.ops.reference import ReferenceBackend, quantize_int8
 from support.cpu_paths import NATIVE_PATHS, X86_PATHS, threads
 
 FORMATS = [
@@ -47,8 +48,8 @@ class Layer:
 )
 def test_matches_the_reference(backend, dtype, quantization, gated, rows, outputs, inputs):
     layer = Layer(outputs, inputs, dtype, quantization, gated, rows)
-    # The reference does not round its activations.
-    tolerance = 0.1 if quantization else 1e-5
+    # For int8, the reference neither rotates its weights nor rounds its activations.
+    tolerance = 0.15 if quantization else 1e-5
     assert_close(layer.run(backend), layer.run(ReferenceBackend()), atol=tolerance, rtol=tolerance)
 
 
@@ -58,7 +59,7 @@ def test_stacks_strided_parts_without_options(backend, dtype, quantization):
     parts = [wide[:7, :40], wide[:0, :40], wide[10:60:2, 40:], wide[:40, :3].T]
     weight = backend.pack(parts, quantization=quantization)
     stored = backend.embed(weight, torch.arange(35))
-    assert_close(backend.linear(torch.eye(40), weight), stored.T)
+    assert_close(backend.linear(torch.eye(40), weight), stored.T, atol=1e-5, rtol=1e-5)
     assert_close(stored, torch.cat(parts).float(), rtol=0, atol=0.03 if quantization else 0)
 
 
@@ -84,7 +85,7 @@ def test_the_gate_is_accurate_over_its_whole_range(backend):
 @every_format
 def test_a_row_has_the_same_bits_in_any_batch(backend, dtype, quantization):
     # Wide enough that the whole batch goes in chunks of rows and blocks of inputs.
-    inputs = 4100 if quantization else 1100
+    inputs = 4200 if quantization else 1100
     layer = Layer(40, inputs, dtype, quantization, gated=False, rows=270)
     whole = layer.run(backend)
     for count in (*range(1, 18), 29):
@@ -125,40 +126,49 @@ def test_a_bad_row_shows_and_harms_no_other(backend, dtype, quantization, poison
     assert torch.equal(found[::2], clean[::2])
 
 
-def test_int8_weights_are_the_references_and_closer_than_plain_rounding(backend):
+def rotate(matrix):
+    """Multiplies each 64 columns by the Hadamard matrix. Twice over, that is a factor of 64."""
+    return (matrix.unflatten(1, (-1, 64)) @ torch.from_numpy(hadamard(64)).float()).flatten(1)
+
+
+def test_int8_weights_are_the_references_rounding_of_rotated_groups(backend):
     matrix = torch.randn(64, 320) * torch.logspace(-9, 3, 64).unsqueeze(1)
     matrix[0] = 0
     stored = backend.embed(backend.pack([matrix], quantization="int8"), torch.arange(64))
-    # Two scales whose errors tie within rounding may be ranked either way.
-    assert (stored != round_to_int8(matrix)).float().mean() < 0.005
+    levels, scales = quantize_int8(rotate(matrix) / 64, group=64)
+    misses = (rotate(stored) / 64).view_as(levels) / scales - levels
+    # A weight, or a choice of scales, that ties within rounding may go either way.
+    assert (misses.abs() > 0.01).float().mean() < 0.01
     assert not stored[0].any()
-
-    groups = matrix[1:].view(-1, 32)
-    step = groups.abs().amax(1, keepdim=True) / 127
-    plain_error = (groups / step - (groups / step).round()).square().mean()
-    assert ((groups - stored[1:].view(-1, 32)) / step).square().mean() < 0.9 * plain_error
 
 
 def test_int8_is_exact_for_activations_that_need_no_rounding(backend):
-    x = torch.randint(-127, 128, (20, 4, 32)).float()
-    x[..., 7] = 127
-    x = (x * torch.tensor([[1.0], [0.25], [0.0], [-2.0]])).flatten(1)
-    weight = backend.pack([torch.randn(45, 128)], quantization="int8")
+    levels = torch.randint(-127, 128, (20, 4, 64)).float()
+    levels[..., 7] = 127
+    x = rotate((levels * torch.tensor([[1.0], [0.25], [0.0], [-2.0]])).flatten(1)) / 64
+    weight = backend.pack([torch.randn(45, 256)], quantization="int8")
     expected = x.double() @ backend.embed(weight, torch.arange(45)).double().T
     assert_close(backend.linear(x, weight), expected.float(), atol=1e-3, rtol=1e-6)
 
 
 def test_int8_sums_do_not_saturate_at_the_extremes(backend):
-    signs = torch.tensor([[1.0], [-1.0]]).expand(2, 64)
-    found = backend.linear(signs, backend.pack([signs], quantization="int8"))
-    assert_close(found, signs @ signs.T)
+    # Rotated, each of these rows is the largest level 64 times over.
+    spikes = torch.tensor([[1.0], [-1.0]]) * torch.eye(1, 64)
+    found = backend.linear(spikes, backend.pack([spikes], quantization="int8"))
+    assert_close(found, spikes @ spikes.T)
 
 
-def test_an_int8_outlier_coarsens_only_its_own_group(backend):
-    matrix, x = torch.randn(8, 96), torch.randn(1, 96)
-    matrix[:, :32], x[0, 5] = 0, 1e4
+def test_int8_errs_less_than_plain_groups_of_32_among_outliers(backend):
+    def plainly_rounded(matrix):
+        groups = matrix.view(-1, 32)
+        step = groups.abs().amax(1, keepdim=True) / 127
+        return ((groups / step).round() * step).view_as(matrix)
+
+    matrix, x = torch.randn(64, 512), torch.randn(16, 512)
+    x[:, ::50] *= 20
     found = backend.linear(x, backend.pack([matrix], quantization="int8"))
-    assert_close(found, x @ matrix.T, atol=0.2, rtol=0)
+    plain = plainly_rounded(x) @ plainly_rounded(matrix).T
+    assert (found - x @ matrix.T).norm() < 0.8 * (plain - x @ matrix.T).norm()
 
 
 def test_no_rows_give_no_rows(backend):

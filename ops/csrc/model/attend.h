@@ -20,10 +20,11 @@ struct Prefetcher {
   const char* streams[kSpanBlocks];
   int64_t bytes = 0, done = 0;
 
-  INLINE void advance() {
-    if (done >= bytes) return;
-    UNROLL for (const char* stream : streams) prefetch(stream + done);
-    done += kCacheLine;
+  // Fetches a line of each stream, and returns the new `done`.
+  INLINE int64_t fetch(int64_t offset) const {
+    if (offset >= bytes) return offset;
+    UNROLL for (const char* stream : streams) prefetch(stream + offset);
+    return offset + kCacheLine;
   }
 };
 
@@ -46,8 +47,8 @@ struct Product {
   }
 
   template <int Queries>
-  __attribute__((noinline)) void run(int64_t first, Range terms, Prefetcher& shared_ahead) const {
-    Prefetcher ahead = shared_ahead;
+  __attribute__((noinline)) void run(int64_t first, Range terms, Prefetcher& ahead) const {
+    int64_t done = ahead.done;
     Floats tile[Queries][kTileVectors];
     float* out = sums + first * sums_stride;
     const float* factors = left + first * left_stride;
@@ -55,7 +56,7 @@ struct Product {
       tile[q][v] = from_zero ? Floats{} : load(out + q * sums_stride + v * kLanes);
     }
     for (int64_t i = terms.begin; i < terms.end; ++i) {
-      ahead.advance();
+      done = opaque(&ahead)->fetch(done);  // Its pointers would crowd the registers.
       Floats vectors[kTileVectors];
       UNROLL for (int v = 0; v < kTileVectors; ++v) vectors[v] = load(right[v] + i * right_stride);
       UNROLL for (int q = 0; q < Queries; ++q) {
@@ -67,7 +68,7 @@ struct Product {
     UNROLL for (int q = 0; q < Queries; ++q) UNROLL for (int v = 0; v < kTileVectors; ++v) {
       store(out + q * stride + v * kLanes, tile[q][v]);
     }
-    shared_ahead.done = ahead.done;
+    ahead.done = done;
   }
 };
 
@@ -78,12 +79,8 @@ inline float exponentiate(float* scores, Range keys) {
   std::fill(scores + begin, scores + keys.begin, -INFINITY);
   std::fill(scores + keys.end, scores + end, -INFINITY);
   Floats peaks = splat(-INFINITY);
-  for (int64_t i = begin; i < end; i += kLanes) {
-    const Floats value = load(scores + i);
-    peaks = value > peaks ? value : peaks;
-  }
-  float peak = peaks[0];
-  UNROLL for (int lane = 1; lane < kLanes; ++lane) peak = std::max(peak, float(peaks[lane]));
+  for (int64_t i = begin; i < end; i += kLanes) peaks = kLarger(load(scores + i), peaks);
+  const float peak = reduce(peaks, kLarger);
   return ordered_sum(begin, end, [&](int64_t i) INLINE_LAMBDA {
     const Floats weights = exponential(load(scores + i) - peak);
     store(scores + i, weights);

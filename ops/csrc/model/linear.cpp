@@ -20,19 +20,23 @@ INLINE void convert(const float* x, Input& input) {
 }
 
 INLINE void convert(const float* x, Int8Format::Input& input) {
+  constexpr int kVectors = Int8Format::kDepth / kLanes;
+  Floats values[kVectors];
+  UNROLL for (int v = 0; v < kVectors; ++v) values[v] = load(x + v * kLanes);
+  hadamard(values);
   // Compared as integers, NaN is the largest size, so it reaches the scale and the row's output.
-  int32_t largest = 0, sum = 0, levels[Int8Format::kDepth];
-  VECTORIZE for (int k = 0; k < Int8Format::kDepth; ++k) {
-    largest = std::max(largest, bit_cast<int32_t>(x[k]) & 0x7fffffff);
+  Ints sizes = {};
+  UNROLL for (Floats value : values) sizes = kLarger(sizes, Ints(value) & 0x7fffffff);
+  const float largest = std::max(bit_cast<float>(reduce(sizes, kLarger)), 1e-28f);
+  const Floats inverse = splat(127 / largest);
+  Words sums = {};
+  UNROLL for (int v = 0; v < kVectors; ++v) {
+    const Words levels = Words(values[v] * inverse + kRounder) - kRounderBits;
+    store_low_bytes(input.values + v * kLanes, levels);
+    sums += levels;
   }
-  const float scale = std::max(bit_cast<float>(largest) / 127, 1e-30f), inverse = 1 / scale;
-  VECTORIZE for (int k = 0; k < Int8Format::kDepth; ++k) {
-    levels[k] = int8_t(bit_cast<int32_t>(x[k] * inverse + kRounder));
-    sum += levels[k];
-  }
-  VECTORIZE for (int k = 0; k < Int8Format::kDepth; ++k) input.values[k] = levels[k];
-  input.scale = scale;
-  input.first_sum = kRounderBits - kByteOffset * sum;
+  input.scale = largest * (1.0f / 127);
+  input.first_sum = kRounderBits - kByteOffset * reduce(sums, kAdd);
 }
 
 // One chunk of rows on its way through the matrix. Every thread holds a copy.
@@ -102,6 +106,7 @@ class Chunk {
                                   : is_last              ? layout_.index(strips.end, 0)
                                                          : layout_.index(strips.begin, steps.end);
         if (b == 0) std::fill_n(sums, rows, Pair{});
+        if (is_last) prefetch_outputs(strip);
         accumulate(strip, steps, following, sums);
         if (is_last) finish(strip, sums);
       }
@@ -123,6 +128,18 @@ class Chunk {
     }
   }
 
+  // Each row's results lie in a line of their own, which no hardware prefetcher foresees.
+  void prefetch_outputs(int64_t strip) const {
+    const int64_t width = call_.matrix.outputs_per_strip(), stride = call_.matrix.outputs;
+    for (int64_t row = rows_.begin; row < rows_.end; ++row) {
+      for (int64_t column = 0; column < width; column += kCacheLine / sizeof(float)) {
+        const int64_t at = row * stride + strip * width + column;
+        prefetch(call_.out + at);
+        if (call_.residual) prefetch(call_.residual + at);
+      }
+    }
+  }
+
   void finish(int64_t strip, const Pair* sums) const {
     const Matrix& matrix = call_.matrix;
     const int64_t column = strip * matrix.outputs_per_strip(), left = matrix.outputs - column;
@@ -132,17 +149,18 @@ class Chunk {
       bias.high = matrix.gated ? load_some(values + matrix.outputs + column, left)
                                : load_some(values + column + kLanes, left - kLanes);
     }
-    for (int64_t row = rows_.begin; row < rows_.end; ++row, ++sums) {
+    const bool gated = matrix.gated;
+    const int64_t stride = matrix.outputs, end = rows_.end * stride;
+    const float* residual = call_.residual;
+    float* out = call_.out;
+    const auto write = [&](int64_t at, Floats value, int64_t count) INLINE_LAMBDA {
+      store_some(out + at, residual ? value + load_some(residual + at, count) : value, count);
+    };
+    for (int64_t at = rows_.begin * stride + column; at < end; at += stride, ++sums) {
       const Floats low = sums->low + bias.low, high = sums->high + bias.high;
-      write(row, column, matrix.gated ? silu(low) * high : low);
-      if (!matrix.gated) write(row, column + kLanes, high);
+      write(at, gated ? silu(low) * high : low, left);
+      if (!gated) write(at + kLanes, high, left - kLanes);
     }
-  }
-
-  INLINE void write(int64_t row, int64_t column, Floats value) const {
-    const int64_t outputs = call_.matrix.outputs, left = outputs - column;
-    if (call_.residual) value += load_some(call_.residual + row * outputs + column, left);
-    store_some(call_.out + row * outputs + column, value, left);
   }
 
   const LinearCall& call_;

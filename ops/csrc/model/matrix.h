@@ -49,13 +49,18 @@ struct FloatFormat {
   };
 };
 
-// A cell holds four inputs' weights. A ninth plane holds each step's scale for each column.
+// A step's 64 weights and its 64 activations are each multiplied by a Hadamard matrix before they
+// are rounded. Their dot product stays the same, and an outlier is spread over all 64, so that
+// it no longer coarsens the rest. A cell holds two quads of inputs, and a ninth plane holds each
+// column's scale.
 struct Int8Format {
-  static constexpr int kDepth = 4 * kPlanes;
+  static constexpr int kQuads = 2, kDepth = 4 * kQuads * kPlanes;
   using Scales = FloatCell<Bfloat16>;
   static constexpr int kScaleBytes = sizeof(Scales);
   struct Cell {
-    Ints low, high;
+    struct {
+      Ints low, high;
+    } quads[kQuads];
   };
   struct Input {
     int8_t values[kDepth];

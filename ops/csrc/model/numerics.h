@@ -45,12 +45,32 @@ INLINE float ordered_sum(int64_t begin, int64_t end, Term term) {
   for (int64_t i = begin; i < end; i += kSumParts) {
     UNROLL for (int v = 0; v < kSumParts / kLanes; ++v) sums[v] += term(i + v * kLanes);
   }
-  float parts[kSumParts];
-  std::memcpy(parts, sums, sizeof parts);
-  UNROLL for (int half = kSumParts / 2; half > 0; half /= 2) {
-    UNROLL for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
+  UNROLL for (int half = kSumParts / kLanes / 2; half > 0; half /= 2) {
+    UNROLL for (int v = 0; v < half; ++v) sums[v] += sums[v + half];
   }
-  return parts[0];
+  return reduce(sums[0], kAdd);
+}
+
+// Multiplies each lane's `Count` values by the Hadamard matrix of ones and minus ones.
+template <int Count>
+INLINE void hadamard_across(Floats (&values)[Count]) {
+  UNROLL for (int distance = Count / 2; distance > 0; distance /= 2) {
+    UNROLL for (int pair = 0; pair < Count / 2; ++pair) {
+      const int i = pair / distance * 2 * distance + pair % distance;
+      const Floats a = values[i], b = values[i + distance];
+      values[i] = a + b, values[i + distance] = a - b;
+    }
+  }
+}
+
+// The same for the one list of `Count * kLanes` values that the vectors hold.
+template <int Count>
+INLINE void hadamard(Floats (&values)[Count]) {
+  hadamard_across(values);
+  UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    const Floats signs = (lane_numbers() & distance) == 0 ? splat(1.0f) : splat(-1.0f);
+    UNROLL for (Floats& value : values) value = madd(value, signs, partners(value, distance));
+  }
 }
 
 // Mirrors `RmsNorm`. A null weight means no norm.

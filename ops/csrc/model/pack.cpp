@@ -3,7 +3,7 @@
 
 namespace {
 
-constexpr int kGroup = Int8Format::kDepth;
+constexpr int kGroup = Int8Format::kDepth, kQuads = Int8Format::kQuads;
 constexpr int kScaleCandidates = 8;
 
 // The source row of each column of a strip, or null past the matrix's edge.
@@ -27,8 +27,9 @@ struct StripRows {
       const int slot = FloatCell<T>::slot(column);
       const T* row = rows[column];
       if (row && count == kGroup) {
-        prefetch(row + first + 4 * kGroup);
-        UNROLL for (int k = 0; k < kGroup; ++k) cells[k].values[slot] = row[first + k];
+        prefetch(row + first + 2 * kGroup), prefetch(row + first + 5 * kGroup / 2);
+#pragma GCC unroll 8
+        for (int k = 0; k < kGroup; ++k) cells[k].values[slot] = row[first + k];
       } else {
         for (int k = 0; k < kGroup; ++k) {
           cells[k].values[slot] = row && k < count ? row[first + k] : T{};
@@ -37,6 +38,8 @@ struct StripRows {
     }
   }
 };
+
+__attribute__((noinline)) void rotate(Floats (&weights)[kGroup]) { hadamard_across(weights); }
 
 INLINE Floats nearest_level(Floats value, Floats inverse_scale) {
   return clamp(value * inverse_scale + kRounder - kRounder, -128.0f, 127.0f);
@@ -81,15 +84,18 @@ void write_group(const Layout<Int8Format>& layout, int64_t strip, int64_t first,
   Floats low[kGroup], high[kGroup];
   for (int k = 0; k < kGroup; ++k) {
     const Pair weights = cells[k].widen();
-    low[k] = weights.low, high[k] = weights.high;
+    // Rotating both sides multiplies their dot product by `kGroup`.
+    low[k] = weights.low / kGroup, high[k] = weights.high / kGroup;
   }
+  rotate(low), rotate(high);
   const Pair scale = {choose_scale(low), choose_scale(high)};
   const int64_t index = layout.index(strip, first / kGroup);
   const Words both = Words(scale.low) >> 16 | Words(scale.high);
   std::memcpy(layout.scales() + index, &both, sizeof both);
-  for (int plane = 0; plane < kPlanes; ++plane) {
-    layout.cells(plane)[index] = {round_four(low + 4 * plane, 1.0f / scale.low),
-                                  round_four(high + 4 * plane, 1.0f / scale.high)};
+  for (int quad = 0; quad < kGroup / 4; ++quad) {
+    auto& bytes = layout.cells(quad / kQuads)[index].quads[quad % kQuads];
+    bytes.low = round_four(low + 4 * quad, 1.0f / scale.low);
+    bytes.high = round_four(high + 4 * quad, 1.0f / scale.high);
   }
 }
 
@@ -120,17 +126,29 @@ float lane(Pair pair, int column) {
 }
 
 template <class T>
-float weight_at(const Layout<FloatFormat<T>>& layout, int64_t output, int64_t k) {
-  const int64_t index = layout.index(output / kStripWidth, k / kPlanes);
-  return lane(layout.cells(k % kPlanes)[index].widen(), output % kStripWidth);
+void read_row(const Layout<FloatFormat<T>>& layout, int64_t output, int64_t inputs, float* out) {
+  for (int64_t k = 0; k < inputs; ++k) {
+    const int64_t index = layout.index(output / kStripWidth, k / kPlanes);
+    out[k] = lane(layout.cells(k % kPlanes)[index].widen(), output % kStripWidth);
+  }
 }
 
-float weight_at(const Layout<Int8Format>& layout, int64_t output, int64_t k) {
-  const int64_t index = layout.index(output / kStripWidth, k / kGroup);
+void read_row(const Layout<Int8Format>& layout, int64_t output, int64_t inputs, float* out) {
   const int column = output % kStripWidth;
-  const auto* bytes = reinterpret_cast<const uint8_t*>(layout.cells(k % kGroup / 4) + index);
-  const auto level = int8_t(bytes[4 * column + k % 4] - kByteOffset);
-  return level * lane(layout.scales()[index].widen(), column);
+  for (int64_t first = 0; first < inputs; first += kGroup) {
+    const int64_t index = layout.index(output / kStripWidth, first / kGroup);
+    Floats levels[kGroup / kLanes];
+    for (int k = 0; k < kGroup; ++k) {
+      const auto* quad = &layout.cells(k / 4 / kQuads)[index].quads[k / 4 % kQuads];
+      const uint8_t byte = reinterpret_cast<const uint8_t*>(quad)[4 * column + k % 4];
+      levels[k / kLanes][k % kLanes] = int8_t(byte - kByteOffset);
+    }
+    hadamard(levels);
+    const float scale = lane(layout.scales()[index].widen(), column);
+    for (int k = 0; k < kGroup; k += kLanes) {
+      store_some(out + first + k, levels[k / kLanes] * scale, inputs - first - k);
+    }
+  }
 }
 
 }  // namespace
@@ -174,9 +192,7 @@ SPECSTEP_EXPORT int embed(const EmbedCall& call) {
   with_layout(call.matrix, [&](auto layout) {
 #pragma omp parallel for num_threads(call.threads) if (call.rows > 1)
     for (int64_t row = 0; row < call.rows; ++row) {
-      for (int64_t k = 0; k < inputs; ++k) {
-        call.out[row * inputs + k] = weight_at(layout, call.token_ids[row], k);
-      }
+      read_row(layout, call.token_ids[row], inputs, call.out + row * inputs);
     }
   });
   return 0;

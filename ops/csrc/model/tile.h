@@ -27,7 +27,7 @@ INLINE void for_each_cell(const Layout<Format>& layout, int64_t index, int64_t a
   using Cell = typename Format::Cell;
   const char* cell = layout.data + index * sizeof(Cell);
   const int64_t distance = ahead - index * sizeof(Cell);
-  UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+  _Pragma("GCC unroll 4") for (int plane = 0; plane < kPlanes; ++plane) {
     prefetch_cell<Cell>(cell + distance);
     body(plane, *reinterpret_cast<const Cell*>(cell));
     cell = opaque(cell + layout.plane_bytes);  // One register serves every plane.
@@ -70,11 +70,15 @@ __attribute__((noinline)) void multiply(const Tile<Int8Format>& tile) {
     const int64_t ahead = first_ahead + step * ahead_stride;
     Ints low[Rows], high[Rows];
     UNROLL for (int r = 0; r < Rows; ++r) low[r] = high[r] = Ints{} + inputs[r].first_sum;
-    for_each_cell(layout, first + step, ahead, [&](int quad, auto cell) INLINE_LAMBDA {
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const Ints input = Ints{} + read<int32_t>(inputs[r].values + 4 * quad);
-        low[r] = dot_bytes(cell.low, input, low[r]);
-        high[r] = dot_bytes(cell.high, input, high[r]);
+    for_each_cell(layout, first + step, ahead, [&](int plane, const auto& cell) INLINE_LAMBDA {
+      UNROLL for (int quad = 0; quad < Int8Format::kQuads; ++quad) {
+        const auto weights = cell.quads[quad];
+        const int k = 4 * (plane * Int8Format::kQuads + quad);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const Ints input = Ints{} + read<int32_t>(inputs[r].values + k);
+          low[r] = dot_bytes(weights.low, input, low[r]);
+          high[r] = dot_bytes(weights.high, input, high[r]);
+        }
       }
     });
     prefetch(layout.scales() + ahead / sizeof(Int8Format::Cell));

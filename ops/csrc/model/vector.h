@@ -13,8 +13,6 @@
 #define INLINE_LAMBDA __attribute__((always_inline))
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #define UNROLL _Pragma("GCC unroll 32")
-// A short scalar loop is vectorised only if it is not unrolled first.
-#define VECTORIZE _Pragma("GCC unroll 1")
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kRegisters = 32;
@@ -156,6 +154,17 @@ INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
 
 #endif
 
+INLINE void store_low_bytes(int8_t* to, Words value) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const auto gathered = Words(_mm256_shuffle_epi8(__m256i(value), _mm256_set1_epi32(0x0c080400)));
+  const uint32_t bytes[] = {gathered[0], gathered[4]};
+#else
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  const Bytes bytes = __builtin_convertvector(value, Bytes);
+#endif
+  std::memcpy(to, &bytes, kLanes);
+}
+
 // Loads `count` elements, or a whole vector if there are more. The other lanes are zero.
 template <class T>
 INLINE Floats load_some(const T* from, int64_t count) {
@@ -174,3 +183,27 @@ INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return read<Ints>(kNumbers);
 }
+
+// Gives each lane the value of the lane whose number differs from its own in the bit `distance`.
+template <class Vector>
+INLINE Vector partners(Vector value, int distance) {
+#if defined(__clang__)
+  Vector swapped = value;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = value[lane ^ distance];
+  return swapped;
+#else
+  return __builtin_shuffle(value, lane_numbers() ^ distance);
+#endif
+}
+
+// Folds the lanes into one, in a tree.
+template <class Vector, class Combine>
+INLINE auto reduce(Vector value, Combine combine) {
+  UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = combine(value, partners(value, distance));
+  }
+  return value[0];
+}
+
+constexpr auto kAdd = [](auto a, auto b) { return a + b; };
+constexpr auto kLarger = [](auto a, auto b) { return a > b ? a : b; };
