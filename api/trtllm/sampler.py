@@ -12,7 +12,7 @@ from torch import Tensor
 from specstep.core.request import LlmRequest, ScheduledRequests
 from specstep.ops.sampling.interface import to_device
 from specstep.sampler import TorchSampler
-from specstep.sampler.state import SampleState
+from specstep.sampler.state import SampleState as OwnState
 from specstep.trtllm.mirror import BEAM, catch_up, library
 
 logger = logging.getLogger("specstep")
@@ -25,7 +25,7 @@ class TrtllmSampleState:
     scheduled_requests: Any
     requests: list[Any]
     mirrors: list[LlmRequest | None] = field(repr=False)
-    own: SampleState = field(repr=False)
+    own: OwnState = field(repr=False)
     sampler_event: torch.cuda.Event | None = None
     device: None = None
     host: None = None
@@ -133,7 +133,7 @@ class TrtllmSampler:
         is_sampled = mirror.py_draft_tokens and not mirror.sampling_params.is_greedy
         return mirror.py_target_probs if is_sampled and self._set_target_probs else None
 
-    def _apply(self, request: Any, mirror: LlmRequest, state: SampleState) -> int:
+    def _apply(self, request: Any, mirror: LlmRequest, state: OwnState) -> int:
         start, num_scored = len(mirror.tokens), len(mirror.py_result.logprobs)
         num_accepted = self.sampler.process_draft_tokens(mirror, state)
         if mirror.error:
