@@ -24,14 +24,14 @@ _NGRAM_SWEEP = ["3,4", "12,48"]
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _FILE: dict[str, Any] = {"exists": True, "dir_okay": False, "resolve_path": True}
 
+_Drafts = Annotated[list[str] | None, Option(help="A smaller model, or ngram; repeats.")]
+
 
 @dataclass(frozen=True, kw_only=True)
 class BenchModelFlags(ModelFlags):
     """`LLM`'s arguments, with any number of drafts."""
 
-    draft: Annotated[  # type: ignore[assignment]
-        list[str] | None, Option(help="A smaller model, or ngram; repeats.")
-    ] = None
+    draft: _Drafts = None  # type: ignore[assignment]
     enable_prefix_caching: Annotated[bool, Option(hidden=True)] = False
 
 

@@ -79,7 +79,7 @@ def _score_blocks(engine: OwnEngine, prompts: list[list[int]], max_tokens: int) 
         for request in requests:
             step = (request.request_id, request.speculation.steps)
             logits, p = request.py_draft_logits, request.py_target_probs
-            if step in scored or request.is_finished or logits is None or p is None:
+            if step in scored or logits is None or p is None:
                 continue
             scored.add(step)
             if len(logits) == DRAFT_LEN:
