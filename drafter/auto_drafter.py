@@ -1,5 +1,6 @@
 """`draft_len="auto"`: chooses each request's kind and number of drafts, step by step."""
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,6 +26,8 @@ _MIN_PROBE_PRICE = 0.08
 _SURE_COPY = 0.8
 # A plan that promises less than this waits until plain decoding has been timed to compare with.
 _CLEAR_GAIN = 1.4
+# How many more steps a request is taken to run, if its `max_tokens` allows.
+_STEPS_AHEAD = 64
 
 
 @dataclass(slots=True)
@@ -184,10 +187,16 @@ class AutoDrafter(Drafter):
             return Option((), runs_model=self.model is not None)
         model_chance = self._acceptance.chance(request_id, UNDRAFTED) if self.model else 0.0
         chances = [self._acceptance.chance(request_id, kind) for kind in choice.copy_kinds()]
-        runs_model = self.model is not None and not self._prefers_copy(chances, model_chance)
-        if self.model and runs_model:
-            chances = [model_chance] * min(choice.room, self.model.max_draft_len)
-        return Option(list(accumulate(chances, operator.mul)), runs_model)
+        if self.model is None or self._prefers_copy(chances, model_chance):
+            return Option(_survival(chances), runs_model=False)
+        gains = _survival([model_chance] * min(choice.room, self.model.max_draft_len))
+        return Option(gains, True, self._catch_up_share(choice.request))
+
+    def _catch_up_share(self, request: LlmRequest) -> float:
+        """Spreads the time that the model needs to catch up over the steps that will gain by it."""
+        max_tokens = request.sampling_params.max_tokens or math.inf
+        steps = min((max_tokens - request.num_output_tokens) / 2, _STEPS_AHEAD)
+        return max(self._draft_cost(self._lag(request)) - self._draft_cost(1), 0) / max(steps, 1)
 
     def _prefers_copy(self, copy_chances: list[float], model_chance: float) -> bool:
         if not copy_chances:
@@ -251,3 +260,7 @@ class AutoDrafter(Drafter):
         """Returns the seconds since the last call."""
         start, self._lap_start = self._lap_start, self._clock() if self._clock else 0.0
         return self._lap_start - start
+
+
+def _survival(chances: list[float]) -> list[float]:
+    return list(accumulate(chances, operator.mul))

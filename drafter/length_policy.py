@@ -18,10 +18,12 @@ class Option:
     Attributes:
         gains: For each draft, the chance that it and all before it are accepted.
         runs_model: Whether each draft costs a row in a pass of the draft model.
+        entry_seconds: What drafting at all adds to this step.
     """
 
     gains: Sequence[float]
     runs_model: bool
+    entry_seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,8 @@ def plan_lengths(options: Sequence[Option], rows: int, verify: Cost, draft: Cost
     pass_rows: dict[int, int] = {}
     for count, (negative_gain, depth, index) in enumerate(candidates, 1):
         tokens -= negative_gain
+        if depth == 0:
+            draft_seconds += options[index].entry_seconds
         if options[index].runs_model:
             before = pass_rows.get(depth, 0)
             pass_rows[depth] = before + 1

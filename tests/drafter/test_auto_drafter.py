@@ -94,6 +94,14 @@ def test_speculation_comes_back_when_the_draft_becomes_good():
     assert rig.speed_up(600) > 2
 
 
+def test_the_draft_does_not_read_a_long_prompt_for_a_few_tokens():
+    rig = Rig(draft_table(1))
+    run(rig.executor, [LlmRequest(0, [0] * 2000, SamplingParams(max_tokens=4))])
+    assert not rig.draft.feeds
+    run(rig.executor, [LlmRequest(0, [0] * 2000, SamplingParams(max_tokens=400))])
+    assert rig.draft.feeds
+
+
 def test_a_good_match_is_copied_without_running_the_model():
     rig = Rig(draft_table(0.5), copies=True)
     assert rig.speed_up(300, prediction=range(1, 301)) > 6
