@@ -191,7 +191,7 @@ def _measure(whole: Inputs, batch: int, seconds: float) -> dict[str, float]:
     """Times one case on successive batches of `whole`."""
     tensors = (whole.target_logits, whole.draft_logits, whole.draft_tokens)
     parts = zip(*(tensor.split(batch) for tensor in tensors), strict=True)
-    pool = [Inputs(*part, params=whole.params) for part in parts]
+    pool = [Inputs(target, draft, tokens, whole.params) for target, draft, tokens in parts]
     sampler, generator = _SamplerStep(batch, whole.params), torch.Generator()
     return {
         "sampler_ms": _milliseconds(sampler, pool, seconds),

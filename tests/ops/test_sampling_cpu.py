@@ -111,3 +111,12 @@ def test_vector_width_changes_no_bit():
 def test_the_forced_path_is_selected(path, monkeypatch):
     monkeypatch.setenv(native.PATH_VARIABLE, path)
     assert select_sampling_kernels(CPU).name.endswith(path)
+
+
+@pytest.mark.parametrize("lead", [9, 14])
+def test_top_p_finds_its_cut_when_the_likeliest_tokens_are_neighbours(lead):
+    logits = torch.randn(1, 20_000) + (torch.arange(20_000) < 10) * lead
+    table = Table.pack([Entry(Filters(top_p=top_p), 0) for top_p in (0.5, 0.9, 0.999)], CPU)
+    expected = REFERENCE.probs(logits, table)
+    for kernels in every_path():
+        assert_same_distributions(kernels.probs(logits, table), expected)
