@@ -1,4 +1,7 @@
 // Python's ways into the kernels: one call, or a recorded run of calls in one parallel region.
+#include <algorithm>
+#include <atomic>
+
 #include "kernels.h"
 
 template <class Call>
@@ -30,9 +33,20 @@ struct Step {
     Spec spec;
     Pages pages;
   };
+  // Some of the input's columns: a rank's share of a residual.
+  struct Columns {
+    int64_t start, width, total;
+  };
+  // `gather` of `gather/gather.cpp`, which returns 0 once it has every rank's columns.
+  struct Gather {
+    int64_t (*call)(const void*, int64_t, const float*, int64_t, float*);
+    const void* layout;
+  };
+  enum Kind : int64_t { kLinear, kAttention, kColumns, kGather };
 
   const void* fixed;
-  int64_t is_attention, input, residual, output;
+  Kind kind;
+  int64_t input, residual, output;
 };
 
 struct Replay {
@@ -50,25 +64,42 @@ struct Replay {
     const auto& [spec, pages] = *static_cast<const Step::Attention*>(step.fixed);
     return {spec, pages, batch, tensors[step.input], tensors[step.output]};
   }
+  void copy_columns(const Step& step) const {
+    const auto& [start, width, total] = *static_cast<const Step::Columns*>(step.fixed);
+    for (int64_t row = 0; row < batch.rows; ++row) {
+      const float* from = tensors[step.input] + row * total + start;
+      std::copy_n(from, width, tensors[step.output] + row * width);
+    }
+  }
+  bool gather(const Step& step) const {
+    const auto& [call, layout] = *static_cast<const Step::Gather*>(step.fixed);
+    return call(layout, 1, tensors[step.input], batch.rows, tensors[step.output]) == 0;
+  }
 };
 
+// Returns a `Fault`, or -1 - the index of a gather that the caller must finish before going on.
 SPECSTEP_EXPORT int replay(const Threaded<Replay>& work) {
   const KernelTimer timer;
   const Replay& call = work.call;
   const Step* end = call.steps + call.count;
   for (const Step* step = call.steps; step < end; ++step) {
-    if (!step->is_attention) continue;
+    if (step->kind != Step::kAttention) continue;
     if (const Fault fault = check_attention(call.attention(*step))) return fault;
   }
+  std::atomic<const Step*> unfinished{nullptr};
   Team::run(work.threads, [&](const Team& team) {
     for (const Step* step = call.steps; step < end; ++step) {
-      if (step->is_attention) {
+      if (step->kind == Step::kAttention) {
         run_attention(call.attention(*step), team);
-      } else {
+      } else if (step->kind == Step::kLinear) {
         run_linear(call.linear(*step), team);
+      } else if (team.index == 0) {
+        if (step->kind == Step::kColumns) call.copy_columns(*step);
+        if (step->kind == Step::kGather && !call.gather(*step)) unfinished = step;
       }
       team.wait();
+      if (unfinished == step) break;
     }
   });
-  return kNone;
+  return unfinished ? -1 - (unfinished - call.steps) : 0;
 }

@@ -27,10 +27,15 @@ INLINE void for_each_cell(const Layout<Format>& layout, int64_t index, int64_t a
   using Cell = typename Format::Cell;
   const char* cell = layout.data + index * sizeof(Cell);
   const int64_t distance = ahead - index * sizeof(Cell);
-  _Pragma("GCC unroll 4") for (int plane = 0; plane < kPlanes; ++plane) {
-    prefetch_cell<Cell>(cell + distance);
-    body(plane, *reinterpret_cast<const Cell*>(cell));
-    cell = opaque(cell + layout.plane_bytes);  // One register serves every plane.
+  // Unrolling all of int8's larger cells would only add to the build time.
+  constexpr int kUnrolled = std::is_same_v<Format, Int8Format> ? kPlanes / 2 : kPlanes;
+#pragma GCC unroll 1
+  for (int first = 0; first < kPlanes; first += kUnrolled) {
+    UNROLL for (int plane = 0; plane < kUnrolled; ++plane) {
+      prefetch_cell<Cell>(cell + distance);
+      body(first + plane, *reinterpret_cast<const Cell*>(cell));
+      cell = opaque(cell + layout.plane_bytes);  // One register serves every plane.
+    }
   }
 }
 
