@@ -1,6 +1,10 @@
 """This process's place under `mpirun`, from the environment. It imports neither torch nor MPI."""
 
+import contextlib
 import os
+import stat
+import sys
+import time
 
 # The rank and the size, as Open MPI, MPICH and its relatives, and Slurm with PMIx name them.
 _VARIABLES = (
@@ -18,6 +22,29 @@ def launched_rank() -> int:
 def launched_size() -> int:
     """Counts the processes that the launcher started; 1 without a launcher."""
     return _place()[1]
+
+
+def end_unstarted_job(status: int) -> None:
+    """Has `mpirun` end the other ranks, if this one is about to fail before it has started MPI.
+
+    MPICH's `mpirun` overlooks such an exit, and the others would wait for this rank in `MPI_Init`.
+    """
+    mpi = sys.modules.get("mpi4py.MPI")
+    if launched_size() == 1 or (mpi and mpi.Is_initialized()):
+        return
+    with contextlib.suppress(KeyError, OSError, ValueError):  # Other launchers notice themselves.
+        descriptor = int(os.environ["PMI_FD"])
+        if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            let_output_out()
+            os.write(descriptor, f"cmd=abort exitcode={status}\n".encode())
+
+
+def let_output_out() -> None:
+    """Gives `mpirun` time to read what was printed, since an abort drops the rest."""
+    for stream in (sys.stderr, sys.stdout):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    time.sleep(0.2)
 
 
 def _place() -> tuple[int, int]:

@@ -9,6 +9,7 @@ from specstep.models.architecture import Architecture
 from specstep.models.decoder_weights import DecoderWeights, LayerWeights
 from specstep.ops.backend import AttentionSpec, Backend, KvPages, RaggedBatch
 from specstep.ops.cpu import CpuBackend
+from specstep.ops.cpu_gather import Layers, SharedColumns
 
 
 class Decoder:
@@ -47,10 +48,14 @@ class Decoder:
             for layer, window in zip(weights.layers, architecture.windows, strict=True)
         ]
         *self._early_layers, self._last_layer = zip(weights.layers, caches, specs, strict=True)
-        self._replay = None
-        # Collectives between the kernels cannot be recorded.
-        if isinstance(backend, CpuBackend) and communicator.size == 1 and self._early_layers:
-            self._replay = backend.record(self._run_early_layers, weights.embedding.num_inputs)
+        self._replay: Layers | None = None
+        if isinstance(backend, CpuBackend) and self._early_layers:
+            recorded = (self._run_early_layers, weights.embedding.num_inputs)
+            route = getattr(communicator, "carry_columns", None)
+            if communicator.size == 1:
+                self._replay = backend.record(*recorded)
+            elif isinstance(route, SharedColumns):  # Messages cannot be recorded.
+                self._replay = route.record(backend, *recorded)
 
     def hidden_states(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
         """Runs and caches a batch.

@@ -20,7 +20,7 @@ from specstep.ops.backend import (
 )
 from specstep.ops.cpu_calls import FLOAT_CODES, check_tensor, dense_rows
 from specstep.ops.cpu_memory import Arena
-from specstep.ops.cpu_replay import RecordedCall, Replay
+from specstep.ops.cpu_replay import ATTENTION, LINEAR, RecordedCall, Replay
 
 # What follows the shared members in `LinearCall` and `AttentionCall`.
 _linear_fields = Struct("3P2q").pack
@@ -108,7 +108,7 @@ class CpuBackend:
         fixed = weight.matrix + cpu_calls.norm_bytes(norm, weight.inputs)
         self._library.linear(fixed + fields)
         if self._recording is not None:
-            self._recording.append(RecordedCall(False, fixed, (weight, norm), x, residual, out))
+            self._recording.append(RecordedCall(LINEAR, fixed, (weight, norm), x, residual, out))
         return out
 
     def embed(self, weight: PackedWeight, token_ids: Tensor) -> Tensor:
@@ -142,7 +142,7 @@ class CpuBackend:
         fixed = spec_bytes + page_bytes
         cpu_calls.raise_fault(self._library.attention(fixed + batch_bytes + fields))
         if self._recording is not None:
-            self._recording.append(RecordedCall(True, fixed, (spec, cache), qkv, None, out))
+            self._recording.append(RecordedCall(ATTENTION, fixed, (spec, cache), qkv, None, out))
         return out
 
     def record(self, layers: Callable[[Tensor, RaggedBatch], Tensor], inputs: int) -> Replay:
@@ -161,6 +161,11 @@ class CpuBackend:
         finally:
             self._recording = None
         return Replay(self._library, calls, x, result)
+
+    def note(self, call: RecordedCall) -> None:
+        """Adds a call that was made outside this backend to the recording in progress."""
+        assert self._recording is not None
+        self._recording.append(call)
 
     def _own(self, weight: PackedWeight) -> _Weight:
         if not isinstance(weight, _Weight) or weight.library is not self._library:

@@ -5,9 +5,9 @@ take a quarter of a small draft's pass. A replay also keeps its threads together
 """
 
 import ctypes
-from collections.abc import Sequence
-from struct import pack
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from struct import Struct, pack
+from typing import Any, NamedTuple
 
 from torch import Tensor, get_num_threads
 
@@ -16,19 +16,21 @@ from specstep.ops.backend import RaggedBatch
 
 # Tensors are numbered: these three, and then the temporaries.
 _ABSENT, _INPUT, _OUTPUT = range(3)
+LINEAR, ATTENTION, COLUMNS, GATHER = range(4)
+_STEP = Struct("P4q")
 
 
 class RecordedCall(NamedTuple):
-    """One call of `linear` or `attention`.
+    """One call of `linear` or `attention`, or on several ranks a slice or a gather of columns.
 
     Attributes:
         fixed: The bytes of its arguments other than the activations and the batch.
-        owned: What those bytes point to.
+        owned: What those bytes point to. A gather's is called with the output to finish it.
     """
 
-    is_attention: bool
+    kind: int
     fixed: bytes
-    owned: object
+    owned: Any
     x: Tensor
     residual: Tensor | None
     out: Tensor
@@ -41,14 +43,15 @@ class Replay:
         self, library: ctypes.CDLL, calls: Sequence[RecordedCall], x: Tensor, result: Tensor
     ) -> None:
         self._library = library
-        self._calls = calls
+        self._calls = calls = list(_with_slices(calls))
         self._inputs, self._outputs = x.shape[1], result.shape[1]
         numbers, self._widths = _number_tensors(calls, x, result)
         self._steps = b"".join(
-            pack("P4q", _address(call.fixed), call.is_attention, *tensors)
+            _STEP.pack(_address(call.fixed), call.kind, *tensors)
             for call, tensors in zip(calls, numbers, strict=True)
         )
-        self._header = pack("Pq", _address(self._steps), len(calls))
+        self._first_step = _address(self._steps) or 0
+        self._written_by = [output - _OUTPUT for _, _, output in numbers]
 
     def __call__(self, x: Tensor, batch: RaggedBatch) -> Tensor:
         """Maps `[rows, inputs]` to a new `[rows, outputs]`, with the bits of the separate calls."""
@@ -56,9 +59,24 @@ class Replay:
         x = cpu_calls.dense_rows("x", x, rows, self._inputs)
         written = [x.new_empty((rows, width)) for width in (self._outputs, *self._widths)]
         tensors = pack(f"{2 + len(written)}P", 0, x.data_ptr(), *map(Tensor.data_ptr, written))
-        call = self._header + pack("P", _address(tensors)) + batch_bytes
-        cpu_calls.raise_fault(self._library.replay(call + pack("q", get_num_threads())))
-        return written[0]
+        call, done = pack("P", _address(tensors)) + batch_bytes + pack("q", get_num_threads()), 0
+        while True:
+            steps = pack("Pq", self._first_step + done * _STEP.size, len(self._calls) - done)
+            if (status := self._library.replay(steps + call)) >= 0:
+                cpu_calls.raise_fault(status)
+                return written[0]
+            # A rank is late, and only Python can tell whether it has failed.
+            done -= status
+            self._calls[done - 1].owned(written[self._written_by[done - 1]])
+
+
+def _with_slices(calls: Sequence[RecordedCall]) -> Iterator[RecordedCall]:
+    """Puts a copy before each call whose residual is some columns of an earlier tensor."""
+    for call in calls:
+        if (view := call.residual) is not None and (whole := view._base) is not None:
+            fixed = pack("3q", view.storage_offset(), view.shape[1], whole.shape[1])
+            yield RecordedCall(COLUMNS, fixed, None, whole, None, view)
+        yield call
 
 
 def _address(data: bytes) -> int | None:

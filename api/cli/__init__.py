@@ -13,6 +13,7 @@ from specstep.cli.generate import generate
 from specstep.cli.options import expand_groups
 from specstep.cli.serve import serve
 from specstep.cli.terminal import say
+from specstep.core.launch import end_unstarted_job
 
 DEBUG_VARIABLE = "SPECSTEP_DEBUG"
 
@@ -39,6 +40,7 @@ def main() -> None:
             raise
         say(f"error: {_describe(error)}", every_rank=True)
         status = getattr(error, "exit_code", 1)
+        end_unstarted_job(status)
     sys.exit(status)
 
 

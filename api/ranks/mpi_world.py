@@ -3,12 +3,11 @@
 import atexit
 import faulthandler
 import os
-import signal
 import sys
 from typing import Any
 
 from specstep.core.errors import RankError
-from specstep.core.launch import launched_size
+from specstep.core.launch import end_unstarted_job, launched_size
 from specstep.core.ranks.group import RankGroup
 from specstep.core.ranks.link import default_timeout
 
@@ -53,13 +52,9 @@ def _end_job_after_uncaught_error(pid: int = os.getpid()) -> None:
     error = getattr(sys, "last_value", None)
     if error is None or launched_size() == 1 or os.getpid() != pid:
         return
+    end_unstarted_job(1)
     mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is None or not mpi.Is_initialized():
-        # MPICH's mpirun overlooks a rank that exits before MPI has started, unless by a signal.
-        sys.stdout.flush()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
-    elif not mpi.Is_finalized():
+    if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
         from specstep.core.ranks.mpi_link import abort_after_error
 
         abort_after_error(error)

@@ -10,7 +10,7 @@ import torch
 from specstep.core.errors import RankError
 from specstep.core.ranks.group import RankGroup
 from specstep.core.validation import check_choice
-from specstep.ranks.shared_memory import SharedColumns
+from specstep.ops.cpu_gather import SharedColumns
 
 ROUTE_VARIABLE = "SPECSTEP_RANK_ROUTE"
 

@@ -19,12 +19,12 @@ from specstep.drafter import Drafter
 from specstep.driver import Driver
 from specstep.models.checkpoint import Checkpoint
 from specstep.ops import native
+from specstep.ops.cpu_gather import SharedColumns
 from specstep.prompts import JobBuilder
 from specstep.ranks.launcher import start_ranks
 from specstep.ranks.lockstep import LockstepDriver
 from specstep.ranks.mpi_world import join_world
 from specstep.ranks.placement import choose_device, choose_route, divide_cores
-from specstep.ranks.shared_memory import SharedColumns
 from specstep.settings import Settings
 
 # Hosts may keep a model in different places, so models are compared by content instead.

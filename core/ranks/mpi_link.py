@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from mpi4py import MPI
 
 from specstep.core.errors import RankError
+from specstep.core.launch import let_output_out
 from specstep.core.ranks.link import Kind, Message, describe_silence
 
 _BEAT_SECONDS = 0.25
@@ -143,12 +144,10 @@ def _duplicate(comm: Any) -> Any:
 
 
 def _abort(cause: str | None) -> NoReturn:
-    with contextlib.suppress(OSError, ValueError):
-        if cause:
+    if cause:
+        with contextlib.suppress(OSError, ValueError):
             print(f"specstep: {cause}; ending the job", file=sys.stderr)
-        sys.stderr.flush()
-        sys.stdout.flush()
-    time.sleep(0.2)  # mpirun drops the output that it has not read when the abort comes.
+    let_output_out()
     MPI.COMM_WORLD.Abort(1)
     os._exit(1)
 

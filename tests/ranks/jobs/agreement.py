@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from specstep.core.ranks.distributed import DistributedColumns
-from specstep.ranks.shared_memory import SharedColumns
+from specstep.ops.cpu_gather import SharedColumns
 from support.pairs import engines, is_idle, visible
 from support.rank_checks import (
     PROMPTS,

@@ -5,15 +5,22 @@ import ctypes
 import mmap
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_int64, c_void_p
-from typing import NamedTuple, Self
+from functools import partial
+from struct import pack
+from typing import NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
 from specstep.core.ranks.group import RankGroup
+from specstep.ops.backend import RaggedBatch
+from specstep.ops.cpu import CpuBackend
+from specstep.ops.cpu_replay import GATHER, RecordedCall
 from specstep.ops.native import load_library
+
+Layers: TypeAlias = Callable[[Tensor, RaggedBatch], Tensor]
 
 _FOLDER = "/dev/shm"
 
@@ -47,6 +54,8 @@ class SharedColumns:
         self._gather.argtypes = (c_void_p, c_int64, c_void_p, c_int64, c_void_p)
         self._gather.restype = c_int64
         self._plans: dict[tuple[int, ...], _Plan] = {}
+        self._recorder: CpuBackend | None = None
+        self._recorded_max_rows = 0
 
     @classmethod
     def open(cls, group: RankGroup) -> Self | None:
@@ -76,10 +85,32 @@ class SharedColumns:
             return self._group.gather_over_link(part, widths)
         assert part.is_cpu and part.dtype is torch.float32 and width == widths[self._group.rank]
         part, whole = part.contiguous(), part.new_empty((rows, total_width))
-        status = self._gather(address, 1, part.data_ptr(), rows, whole.data_ptr())
-        return self._finish(status, address, whole) if status else whole
+        if self._gather(address, 1, part.data_ptr(), rows, whole.data_ptr()):
+            self._finish(address, whole)
+        if self._recorder:
+            fixed = pack("2P", ctypes.cast(self._gather, c_void_p).value, address)
+            finish = partial(self._finish, address)
+            self._recorder.note(RecordedCall(GATHER, fixed, finish, part, None, whole))
+            self._recorded_max_rows = min(self._recorded_max_rows, max_rows)
+        return whole
 
-    def _finish(self, status: int, address: int, whole: Tensor) -> Tensor:
+    def record(self, backend: CpuBackend, layers: Layers, inputs: int) -> Layers:
+        """Like `CpuBackend.record`, for layers that gather through this object. It is collective.
+
+        A replay gathers exactly as the separate calls do, so the ranks need not all use one.
+        """
+        self._recorder, self._recorded_max_rows = backend, self._slot_floats
+        try:
+            with torch.inference_mode(False):  # Which would hide what a slice was taken from.
+                replay = backend.record(layers, inputs)
+        except ValueError:  # This rank has no share of some matrix.
+            return layers
+        finally:
+            self._recorder = None
+        max_rows = self._recorded_max_rows
+        return lambda x, batch: (replay if len(x) <= max_rows else layers)(x, batch)
+
+    def _finish(self, address: int, whole: Tensor) -> None:
         """Waits for the ranks that are late, with an ear for one that has failed instead."""
 
         def look() -> int:
@@ -88,12 +119,10 @@ class SharedColumns:
         def has_come() -> bool:
             return look() != status
 
-        while status > 0:
+        while (status := look()) > 0:
             self._group.wait_off_link(status - 1, has_come)
-            status = look()
         if status < 0:
             self._group.refuse_batch_of(-1 - status)
-        return whole
 
     def _plan(self, widths: tuple[int, ...]) -> _Plan:
         assert len(widths) == self._group.size
