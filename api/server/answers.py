@@ -15,6 +15,8 @@ from specstep.server.protocol import ChatBody, CompletionBody
 
 Json = dict[str, Any]
 
+_ROLE = {"role": "assistant"}
+
 
 class Answer:
     """Gathers an order's results, and gives out what is new as chunks or all of it at the end."""
@@ -61,7 +63,7 @@ class Answer:
     def chunks(self) -> Iterator[Json]:
         """Yields a chunk for each choice that has grown. A choice's last one counts the drafts."""
         options = self._body.stream_options
-        for choice in self._take_choices():
+        for choice in [*self._openings(), *self._take_choices()]:
             chunk = self._head | {"choices": [choice]}
             if options.include_usage:
                 chunk["usage"] = self._totals()["usage"] if options.continuous_usage_stats else None
@@ -87,6 +89,13 @@ class Answer:
         }
         return {"usage": usage, "speculation": dataclasses.asdict(stats)}
 
+    def _openings(self) -> list[Json]:
+        """A chat starts with the role of each choice, in order: OpenAI's client counts on that."""
+        if self._begun or not (self._unsent and isinstance(self._body, ChatBody)):
+            return []
+        opening = {"delta": _ROLE | {"content": ""}, "logprobs": None, "finish_reason": None}
+        return [{"index": index, **opening} for index in range(self._body.n)]
+
     def _take_choices(self) -> Iterator[Json]:
         body = self._body
         for index in sorted(self._unsent):
@@ -95,7 +104,7 @@ class Answer:
             self._begun.add(index)
             choice: Json = {"index": index}
             if isinstance(body, ChatBody):
-                choice |= self._chat_fields(body, output, is_first)
+                choice |= self._chat_fields(body, output)
             else:
                 choice |= self._completion_fields(body, index, output, result, is_first)
             choice |= {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
@@ -105,13 +114,14 @@ class Answer:
                 choice["prompt_logprobs"] = self._writer.by_token_id(result.prompt_logprobs or ())
             yield choice
 
-    def _chat_fields(self, body: ChatBody, output: CompletionOutput, is_first: bool) -> Json:
-        message = ({"role": "assistant"} if is_first else {}) | {"content": output.text}
-        logprobs = None
+    def _chat_fields(self, body: ChatBody, output: CompletionOutput) -> Json:
+        content, logprobs = {"content": output.text}, None
         if body.logprobs:
             positions = output.logprobs or ()
             logprobs = self._writer.for_chat(output.token_ids, positions, body.top_logprobs)
-        return {"delta" if body.stream else "message": message, "logprobs": logprobs}
+        if body.stream:
+            return {"delta": content, "logprobs": logprobs}
+        return {"message": _ROLE | content, "logprobs": logprobs}
 
     def _completion_fields(
         self,

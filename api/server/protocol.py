@@ -60,7 +60,7 @@ class TextPart(_Object):
 class Message(_Object):
     """One turn of a conversation."""
 
-    harmless = {"tool_calls": ([],), "annotations": _ANY, "refusal": ("",)}
+    harmless = {"tool_calls": ([],), "annotations": _ANY, "parsed": _ANY, "refusal": ("",)}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str | List[TextPart]

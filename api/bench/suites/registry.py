@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from rich.console import RenderableType
 
-from specstep.bench import pairs, peers, ranks, sampler
+from specstep.bench import pairs, peers, ranks, sampler, server
 from specstep.bench.figures import Tables
 from specstep.bench.prompts import shortest
 from specstep.bench.report import table
@@ -66,6 +66,14 @@ def _pairs(run: Run) -> Any:
     )
 
 
+def _server(run: Run) -> Any:
+    config = run.config
+    size: dict[str, Any] = {"rounds": 1, "load_requests": 200} if config.quick else {}
+    return server.run_server_benchmark(
+        config.llm["model"], config.drafts[0], max_tokens=config.max_tokens // 2 + 1, **size
+    )
+
+
 def _comparison(measure: Callable[[Run], None], figure: str, needs: Any = "a model") -> Suite:
     return Suite(measure, partial(workloads.compare, figure), _tables, needs)
 
@@ -83,6 +91,7 @@ SUITES = {
     "sampler": _standalone("sampler", _sampler, sampler.render, "nothing"),
     "ranks": _standalone("ranks", _ranks, ranks.render, "a model"),
     "pairs": _standalone("pairs", _pairs, pairs.render, "a draft model"),
+    "server": _standalone("server", _server, server.render, "a draft model"),
 }
 
 

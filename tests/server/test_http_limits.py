@@ -1,0 +1,163 @@
+import contextlib
+import json
+import socket
+import time
+
+import hypothesis
+import psutil
+import pytest
+import schemathesis
+
+from specstep.bench.server_load import run_load
+from specstep.bench.server_process import HOST, events
+from support.servers import CHAT, ENDLESS, HELLO, KEY, TEXT, wait_for
+
+MIB = 2**20
+
+
+@contextlib.contextmanager
+def capped(server):
+    """Lets the server grow by 512 MiB and compute for 5 seconds."""
+    process = server.process
+    old = process.rlimit(psutil.RLIMIT_DATA)
+    process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + 512 * MIB, old[1]))
+    start = sum(process.cpu_times()[:2])
+    try:
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_DATA, old)
+    assert sum(process.cpu_times()[:2]) - start < 5
+
+
+def deep_schema(depth):
+    return {"items": deep_schema(depth - 1)} if depth else {"type": "null"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        (lambda: b"[" * MIB, "nested more than 128"),
+        (lambda: {"metadata": deep_schema(130)}, "nested more than 128"),
+        (lambda: {"guided_json": deep_schema(101)}, "nested more than 100"),
+        (lambda: b'{"prompt": "\\ud800"}', "not valid JSON"),
+        (lambda: b'{"prompt": "x", "temperature": NaN}', "not valid JSON"),
+        (lambda: b'{"seed": ' + b"9" * MIB + b"}", "not valid JSON"),
+        (lambda: {"prompt": "x" * 7 * MIB}, "context limit"),
+        (lambda: {"prompt": "x" * 2048}, "context limit"),
+        (lambda: {"prompt": [1] * MIB}, "context limit"),
+        (lambda: {"prompt": [None] * MIB}, "prompt[0]"),
+        (lambda: {"prompt": ["x"] * MIB}, "from 1 to 256"),
+        (lambda: {"prompt": ["x"] * 2, "n": 128}, "at most 208"),
+        (lambda: {"n": 10**9}, "n: "),
+        (lambda: {"stop": ["x"] * 65}, "at most 64"),
+        (lambda: {"stop": "x" * 1025}, "at most 1024"),
+        (lambda: {"bad_words": ["x"] * 257}, "at most 256"),
+        (lambda: {"logprobs": 21}, "logprobs: "),
+        (lambda: {"n": 128, "logprobs": 20, "max_tokens": 2000}, "could hold"),
+    ],
+)
+def test_a_request_past_a_limit_is_refused_cheaply(server, fields, cause):
+    body = fields()
+    with capped(server):
+        status, answer = server.call(TEXT, {"prompt": "x"} | body if type(body) is dict else body)
+    assert status == 400 and cause in answer["error"]["message"]
+    assert len(answer["error"]["message"]) < 500
+
+
+def test_requests_at_the_limits_are_served(server):
+    body = {"prompt": "x" * 2047, "max_tokens": 10**9, "stop": ["y" * 1024] * 64}
+    status, answer = server.call(TEXT, body | {"ignore_eos": True})
+    assert (status, answer["choices"][0]["finish_reason"]) == (200, "length")
+    assert len(server.call(TEXT, {"prompt": "x", "n": 128, "max_tokens": 1})[1]["choices"]) == 128
+
+
+def test_a_large_body_is_refused_with_or_without_its_length(server):
+    with capped(server):
+        for body in (b" " * 9 * MIB, (b" " * MIB for _ in range(9))):
+            assert server.call(TEXT, body)[0] == 413
+
+
+def raw_request(server, body, length=None):
+    """Returns a connection with a small window that has sent a request and reads nothing."""
+    connection = socket.socket()
+    connection.settimeout(30)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.connect((HOST, server.port))
+    head = f"POST {TEXT} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
+    connection.sendall(f"{head}Content-Length: {length or len(body)}\r\n\r\n".encode() + body)
+    return connection
+
+
+def test_slow_clients_stall_nobody_and_are_dropped(server):
+    large = {"prompt": "x" * 1000, "prompt_logprobs": 20, "n": 6, "max_tokens": 1, "stream": True}
+    before = server.metrics()["http_requests_total"]
+    with raw_request(server, json.dumps(large).encode()), raw_request(server, b"{", 9) as sender:
+        assert server.call(TEXT, {"prompt": "x"})[0] == 200
+        assert sender.recv(12) == b"HTTP/1.1 408"
+        wait_for(lambda: server.metrics()["http_requests_total"] == before + 3)
+        assert server.becomes_idle()
+
+
+def test_a_full_queue_answers_429_and_empties_when_its_clients_leave(server):
+    with server.send(TEXT, ENDLESS | {"n": 128}), server.send(TEXT, ENDLESS | {"n": 80}):
+        wait_for(lambda: server.metrics()["num_requests_waiting"] >= 200)
+        with server.send(TEXT, {"prompt": "x"}) as connection:
+            response = connection.getresponse()
+            assert (response.status, response.headers["Retry-After"]) == (429, "1")
+        assert server.call("/health")[0] == 200
+    assert server.becomes_idle()
+    assert server.call(TEXT, {"prompt": "x"})[0] == 200
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_client_may_leave_at_any_moment(server, streams):
+    before = server.metrics().get("generation_tokens_total", 0)
+    for turn in range(25):
+        body = ENDLESS | {"prompt": f"{turn} " * 300, "stream": streams}
+        with server.send(TEXT, body) as connection:
+            if streams and turn % 2:
+                with connection.getresponse() as response:
+                    next(events(response))
+            time.sleep(turn / 1000)
+    assert server.becomes_idle()
+    assert server.metrics()["generation_tokens_total"] - before < 25 * 500
+
+
+def test_mixed_load_leaves_nothing_behind(server):
+    result = run_load(server, 120, 16)
+    assert result["outcomes"] == {"200": 108, "dropped": 12}
+    assert result["pages_back"] and result["seeded"] > 10 and not result["seeded_differ"]
+
+
+@pytest.mark.parametrize("path", [CHAT, TEXT])
+def test_bodies_made_from_the_openapi_description_get_no_5xx(server, path):
+    operation = schemathesis.openapi.from_dict(server.call("/openapi.json")[1])[path]["POST"]
+    valid = {"messages": HELLO} if path == CHAT else {"prompt": "x"}
+    modes = (schemathesis.GenerationMode.POSITIVE, schemathesis.GenerationMode.NEGATIVE)
+    statuses = set()
+
+    @hypothesis.given(
+        hypothesis.strategies.one_of([operation.as_strategy(generation_mode=m) for m in modes])
+    )
+    @hypothesis.settings(
+        max_examples=25,
+        deadline=None,
+        derandomize=True,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    def check(case):
+        bodies = [case.body]
+        if isinstance(case.body, dict):  # One bad field would hide the others.
+            bodies += [valid | {"max_tokens": 2, name: v} for name, v in case.body.items()]
+        for body in bodies:
+            if isinstance(body, dict) and type(body.get("max_tokens")) is int:
+                body["max_tokens"] = min(body["max_tokens"], 2)
+            elif isinstance(body, dict) and body.get("max_tokens") is None:
+                body["max_tokens"] = 2
+            status, answer = server.call(path, json.dumps(body, default=repr).encode())
+            assert status < 500, (body, answer)
+            statuses.add(status)
+
+    check()
+    assert {200, 400} <= statuses
