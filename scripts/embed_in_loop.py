@@ -1,4 +1,7 @@
-"""Someone else's executor: two plain transformers models under specstep's drafter and sampler."""
+"""Someone else's executor: two plain transformers models under specstep's drafter and sampler.
+
+With `mpirun -n 2 python embed_in_loop.py --mpi`, the sampler keeps the ranks' loops in lockstep.
+"""
 
 import argparse
 import inspect
@@ -65,6 +68,7 @@ def run(
     scheduled = ScheduledRequests(context_requests=requests)
     while running := scheduled.all_requests():
         drafter.prepare_draft_tokens(scheduled)
+        sampler.agree_on_drafts(scheduled)  # One rank can leave this out.
         logits = target.forward([request.feed() for request in running])
         sampler.update_requests(sampler.sample_async(scheduled, {"logits": logits}))
         for request in running:
@@ -86,7 +90,13 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=32)
     parser.add_argument("--temperature", type=float, default=0.8)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--mpi", action="store_true", help="join mpirun's ranks")
     args = parser.parse_args()
+    communicator = None
+    if args.mpi:
+        from mpi4py import MPI
+
+        communicator = MPI.COMM_WORLD
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     target = TransformersEngine(args.model, args.device)
@@ -97,7 +107,8 @@ def main() -> None:
             max_num_sequences=len(args.prompts),
             max_beam_width=1,
             enable_mixed_sampler=True,
-        )
+        ),
+        communicator,
     )
     drafter = ModelDrafter(TransformersEngine(args.draft, args.device), sampler, args.draft_len)
     params = SamplingParams(max_tokens=args.max_tokens, temperature=args.temperature, top_p=0.95)
@@ -107,6 +118,12 @@ def main() -> None:
         for index, prompt in enumerate(args.prompts)
     ]
     run(requests, target, drafter, sampler)
+    if communicator is not None:
+        outputs = communicator.allgather([request.tokens for request in requests])
+        if communicator.rank:
+            return
+        same, mismatches = outputs.count(outputs[0]), sampler.rank_mismatches
+        print(f"{same} of {communicator.size} ranks have this output; {mismatches} mismatches")
     for request in requests:
         stats = request.speculation
         print(f"{request.text!r}\n  accepted {stats.accepted} of {stats.drafted} drafts")

@@ -1,11 +1,12 @@
 """Real mpirun jobs. The checks themselves are in `jobs/`."""
 
+import json
 import os
 
 import pytest
 import torch
 
-from support.mpi_jobs import assert_checks_pass, run_job
+from support.mpi_jobs import TESTS, assert_checks_pass, run_job
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
@@ -38,6 +39,24 @@ def test_a_lost_rank_ends_the_job_with_the_cause(models, fault, cause):
     assert done.returncode
     assert cause in done.stdout + done.stderr
     assert "the script ends" not in done.stdout
+
+
+def test_the_embedded_loop_runs_under_mpirun(models):
+    pair = ("--model", models / "target", "--draft", models / "draft")
+    done = run_job(TESTS.parent / "scripts" / "embed_in_loop.py", "--mpi", *pair, ranks=2)
+    assert "2 of 2 ranks have this output; 0 mismatches" in done.stdout, done.stderr
+
+
+def test_the_command_line_prints_once_and_fails_without_hanging(models, tmp_path):
+    command = (TESTS.parent / "api" / "__main__.py", "generate", "--model", models / "bare")
+    path = tmp_path / "prompts.jsonl"
+    done = run_job(*command, "--input", path, ranks=2, timeout=60, PYTHONSAFEPATH="1")
+    assert done.returncode
+    assert "No such file" in done.stderr
+    path.write_text('{"prompt": [1, 2], "max_tokens": 3}\n')
+    done = run_job(*command, "--input", path, ranks=2, timeout=60, PYTHONSAFEPATH="1")
+    assert done.returncode == 0, done.stderr
+    assert len(json.loads(done.stdout)["token_ids"]) == 3
 
 
 @pytest.mark.real_model

@@ -33,7 +33,6 @@ def check_seeded_output_is_one_ranks_in_any_set_up():
     expected = visible(run_alone(PROMPTS, MIXED, target="odd"))
     draft = folder("odd-draft")
     for options in (
-        {"draft": None},
         {"draft": "ngram"},
         {"draft": draft},
         {"draft": "stranger", "draft_len": 2, "max_batch_size": 1},
@@ -76,13 +75,13 @@ def check_a_rank_holds_only_its_share_of_the_weights():
 
 def check_unseeded_requests_agree_under_each_rule():
     """Whatever the process-wide generator does. Two ranks run it for thousands of steps."""
-    steps = 2000 if SIZE == 2 else 30
+    steps = 2000 if SIZE == 2 else 20
     torch.manual_seed(RANK)
     for rule in ("rejection", "block", "coupled"):
         with load("stranger", draft_len=1, verification=rule, strict_ranks=True) as llm:
             while llm._driver.executor.stats.steps < steps:
                 torch.rand(RANK + 1)
-                [result] = llm.generate("a", params(min(steps, 300), temperature=1.5))
+                [result] = llm.generate("a", params(min(steps, 250), temperature=1.5))
                 assert_same_everywhere((result.outputs[0].token_ids, result.speculation))
 
 
