@@ -84,6 +84,7 @@ class LlmRequest:
 
         self.draft_tokens: list[int] | Tensor = []
         self.py_draft_logits: Tensor | None = None
+        self._verified_drafts: list[int] | Tensor | None = None
         self._target_probs: Tensor | Callable[[], Tensor] | None = None
         self.py_num_accepted_draft_tokens = 0
         self.py_result = PyResult(return_generation_logits)
@@ -205,6 +206,11 @@ class LlmRequest:
         """Forgets the drafts and their logits."""
         self.draft_tokens, self.py_draft_logits = [], None
 
+    def num_kept_of(self, drafts: list[int] | Tensor) -> int:
+        """Counts what the last step kept of a drafter's own `drafts`; 0 if others replaced them."""
+        were_verified = drafts is self._verified_drafts or drafts is self.draft_tokens
+        return self.py_num_accepted_draft_tokens if were_verified else 0
+
     def add_step(
         self, tokens: Sequence[int], max_seq_len: int, logprobs: Sequence[TokenLogprobs] = ()
     ) -> int:
@@ -228,6 +234,7 @@ class LlmRequest:
             kept += 1
         self.py_result.logprobs.extend(logprobs[:kept])
         self.context_chunk = None
+        self._verified_drafts = self.draft_tokens
         self.py_num_accepted_draft_tokens = min(kept, num_accepted)
         self.speculation += SpeculationStats(num_drafts, self.py_num_accepted_draft_tokens, 1)
         return kept

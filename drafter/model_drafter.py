@@ -94,9 +94,7 @@ class ModelDrafter(Drafter):
     def _roll_back(self, request: LlmRequest) -> None:
         """Forgets the drafts that the request did not keep."""
         if last := self._last_drafts.pop(request.request_id, None):
-            num_valid = last.start
-            if request.draft_tokens is last.tokens:  # Nobody put other drafts in their place.
-                num_valid += request.py_num_accepted_draft_tokens
+            num_valid = last.start + request.num_kept_of(last.tokens)
             self.draft_engine.truncate(request.request_id, min(num_valid, len(request.tokens) - 1))
 
     def _begin(self, request: LlmRequest) -> _Draft | None:

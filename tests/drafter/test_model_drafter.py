@@ -85,6 +85,14 @@ def test_the_cache_forgets_drafts_that_somebody_replaced():
     assert drafted(drafter, request) == [[6, 7, 8]]
 
 
+def test_accepted_drafts_do_not_run_through_the_draft_again():
+    sampler, rows = make_sampler(), []
+    drafter = ModelDrafter(TableEngine(counting_table(50), on_pass=rows.append), sampler, 4)
+    executor = PyExecutor(TableEngine(counting_table(50)), sampler, drafter)
+    run(executor, [LlmRequest(0, [0], SamplingParams(max_tokens=16))])
+    assert rows == [2, 1, 1, 1] * 3  # Only the last draft and the bonus token are new.
+
+
 def test_the_draft_catches_up_after_a_pause():
     sampler, request = make_sampler(), LlmRequest(0, [0], SamplingParams(max_tokens=31))
     drafter = ModelDrafter(TableEngine(counting_table(50)), sampler, 4)
