@@ -11,6 +11,8 @@ from specstep.outputs import RequestOutput
 
 logger = logging.getLogger("specstep")
 
+_THREAD_NAME = "specstep-engine"
+
 
 class Driver:
     """Whoever waits for a result runs the steps, one caller at a time, for everyone.
@@ -67,7 +69,7 @@ class Driver:
             self.submit([job])
             self._background_jobs.add(job)
             if self._background is None:
-                self._background = threading.Thread(target=self._work, name="specstep-engine")
+                self._background = threading.Thread(target=self._work, name=_THREAD_NAME)
                 self._background.start()
 
     def abort(self, jobs: Iterable[Job]) -> None:
@@ -133,6 +135,10 @@ class Driver:
         except BaseException:
             self._publish(self._jobs.values())
             raise
+        for request in requests:
+            if request.is_finished:
+                # Its job may be kept for as long as a whole call takes, and these are megabytes.
+                request.py_target_probs = request.py_draft_logits = None
         self._publish(self._jobs[request.request_id] for request in requests)
 
     def _publish(self, jobs: Iterable[Job]) -> None:
@@ -145,7 +151,7 @@ class Driver:
 
     def _work(self) -> None:
         def is_done() -> bool:
-            return not (self._background_jobs and threading.main_thread().is_alive())
+            return not (self._background_jobs and _has_callers())
 
         while True:
             try:
@@ -156,3 +162,11 @@ class Driver:
                 if is_done():
                     self._background = None
                     return
+
+
+def _has_callers() -> bool:
+    """Says whether the program goes on: it does while any of its own threads holds off the exit."""
+    return threading.main_thread().is_alive() or any(
+        thread.is_alive() and not thread.daemon and thread.name != _THREAD_NAME
+        for thread in threading.enumerate()
+    )

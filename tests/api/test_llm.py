@@ -1,6 +1,8 @@
 import asyncio
 import subprocess
 import sys
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -84,6 +86,25 @@ def test_async_calls_run_together_and_a_cancelled_one_is_freed(llm, expected):
     assert asyncio.run(main()) == expected
     llm.generate("after", PARAMS)
     assert is_idle(llm)
+
+
+def test_async_calls_go_on_in_a_thread_that_outlives_the_main_one(llm, expected, monkeypatch):
+    ended = threading.Thread()
+    monkeypatch.setattr(threading, "main_thread", lambda: ended)
+    call = asyncio.wait_for(llm.generate_async(PROMPTS[0], PARAMS), timeout=20)
+    assert visible([asyncio.run(call)]) == expected[:1]
+
+
+def test_finished_requests_hold_no_logits_while_the_rest_of_the_call_runs(pair):
+    seen, held = weakref.WeakSet(), []
+
+    def look(request):
+        seen.add(request)
+        held.extend(other.py_target_probs is not None for other in seen if other.is_finished)
+
+    with LLM(pair.target, draft=FunctionDrafter(look), draft_len=2, max_batch_size=1) as llm:
+        llm.generate(PROMPTS, PARAMS)
+    assert held and not any(held)
 
 
 @pytest.mark.parametrize(
