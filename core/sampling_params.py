@@ -126,8 +126,6 @@ class SamplingParams:
             # None always means "not set", so that options can be passed on as they came.
             checked = getattr(SamplingParams, name) if value is None else check(name, value)
             object.__setattr__(self, name, checked)
-        check_choice("ignore_eos", self.ignore_eos, (False, True))
-        check_choice("logprobs_mode", self.logprobs_mode, ("raw", "processed"))
         if self.repetition_penalty <= 0:
             raise bad_value("repetition_penalty", self.repetition_penalty, "above 0")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -157,6 +155,11 @@ def _check_bias(name: str, value: Any) -> dict[int, float]:
     }
 
 
+def _check_one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    check_choice(name, value, choices)
+    return value
+
+
 def _check_prediction(name: str, value: Any) -> str | tuple[int, ...]:
     return check_text(name, value) if isinstance(value, str) else check_token_ids(name, value)
 
@@ -171,6 +174,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "n": partial(check_int, low=1, high=MAX_SAMPLES),
     "stop": check_strings,
     "stop_token_ids": check_token_ids,
+    "ignore_eos": partial(_check_one_of, choices=(False, True)),
     "min_tokens": check_int,
     "repetition_penalty": check_float,
     "presence_penalty": check_float,
@@ -180,6 +184,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "bad_words": check_strings,
     "logprobs": check_int,
     "prompt_logprobs": check_int,
+    "logprobs_mode": partial(_check_one_of, choices=("raw", "processed")),
     "draft_len": partial(check_int, high=MAX_DRAFT_LEN),
     "prediction": _check_prediction,
 }

@@ -70,3 +70,7 @@ def test_later_changes_to_a_list_do_not_reach_the_options():
 def test_text_options_need_a_tokenizer():
     with pytest.raises(RequestError, match="stop needs a tokenizer"):
         LlmRequest(0, [1], SamplingParams(stop="a"))
+
+
+def test_none_leaves_any_option_unset():
+    assert SamplingParams(**dict.fromkeys(vars(SamplingParams()))) == SamplingParams()
