@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import json
+import math
 import re
 import sys
 from collections import Counter
@@ -16,6 +17,8 @@ from specstep.core.validation import check_choice
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _OWN_FIELDS = {"id", "prompt", "messages"}
+# Usual columns of a data set, which only look like `min_tokens`.
+_TOKEN_COUNTS = {"n_tokens", "num_tokens"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -93,7 +96,7 @@ def read_input(
 def _as_document(text: str) -> list[str]:
     """Writes a file that is one JSON array, or one object, as a line for each item."""
     try:
-        document = json.loads(text)
+        document = json.loads(text.lstrip("\ufeff"), parse_float=_parse_float)
     except (ValueError, RecursionError):
         return []
     items = document if isinstance(document, list) else [document]
@@ -106,7 +109,7 @@ def _parse(line: str, is_json: bool) -> tuple[dict[str, Any], str | None]:
     if not is_json:
         return {"prompt": line}, None
     try:
-        fields = json.loads(line, parse_constant=lambda _: None)
+        fields = json.loads(line, parse_constant=lambda _: None, parse_float=_parse_float)
     except json.JSONDecodeError as error:
         return {}, f"it is not valid JSON: {error.msg} at column {error.colno}"
     except (ValueError, RecursionError):
@@ -118,12 +121,17 @@ def _parse(line: str, is_json: bool) -> tuple[dict[str, Any], str | None]:
     return fields, _check_names(fields)
 
 
+def _parse_float(text: str) -> float | str:
+    """Keeps a number too large for a float as text, since JSON could not hold its infinity."""
+    return value if math.isfinite(value := float(text)) else text
+
+
 def _check_names(fields: dict[str, Any]) -> str | None:
-    known = OPTION_NAMES | {"prompt", "messages"}
-    for name in sorted(fields.keys() - known):
+    sources = {"prompt", "messages"}
+    absent = (OPTION_NAMES if sources & fields.keys() else OPTION_NAMES | sources) - fields.keys()
+    for name in sorted(fields.keys() - OPTION_NAMES - sources - _TOKEN_COUNTS):
         # Any other field is the user's own, but a misspelt option must not be ignored in silence.
-        close = difflib.get_close_matches(name.strip().lower()[:100], known - fields.keys(), 1, 0.8)
-        if close:
+        if close := difflib.get_close_matches(name.strip().lower()[:100], absent, 1, 0.8):
             return f"the field {name!r} is not known; did you mean {close[0]!r}?"
     if (fields.get("prompt") is None) == (fields.get("messages") is None):
         return 'it must have either "prompt" or "messages"'

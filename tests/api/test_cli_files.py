@@ -57,6 +57,20 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, data):
     assert [(line.fields, line.error) for line in read_input(path)] == [(r, None) for r in RECORDS]
 
 
+def test_a_named_encoding_may_have_a_byte_order_mark(tmp_path):
+    path = tmp_path / "prompts.json"
+    path.write_text(json.dumps(RECORDS, indent=2), encoding="utf-8-sig")
+    assert [line.fields for line in read_input(path, encoding="utf-8")] == RECORDS
+
+
+def test_a_data_sets_own_columns_are_kept_as_valid_json(tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text('{"messages": [], "prompt_id": 7, "num_tokens": 3, "x": 1e999}\n{"promt": "a"}')
+    first, second = read_input(path)
+    assert (first.error, first.metadata) == (None, {"prompt_id": 7, "num_tokens": 3, "x": "1e999"})
+    assert "did you mean 'prompt'" in second.error
+
+
 def test_another_encoding_is_named_rather_than_guessed(tmp_path):
     path = tmp_path / "prompts.txt"
     path.write_bytes("plain\ncafé\n".encode("cp1252"))
