@@ -122,6 +122,24 @@ def test_several_tokens_follow_the_targets_joint_distribution(tmp_path, options)
     assert follows_the_target([output.token_ids for output in result.outputs])
 
 
+@pytest.mark.parametrize("verification", ["rejection", "block", "coupled"])
+def test_more_tokens_approach_the_target_and_nothing_else(verification):
+    p, q, *unrelated = torch.rand(102, 10).mul(2).softmax(dim=-1)
+
+    def distances(num_requests, length):
+        sampler = make_sampler(verification=verification)
+        drafter = ModelDrafter(TableEngine(q.log()), sampler, 4)
+        executor = PyExecutor(TableEngine(p.log()), sampler, drafter)
+        params = SamplingParams(max_tokens=length, temperature=1)
+        outputs = run(executor, [LlmRequest(i, [0], params) for i in range(num_requests)])
+        seen = torch.tensor(outputs).flatten().bincount(minlength=10) / (num_requests * length)
+        return (seen - p).norm(), (seen - torch.stack(unrelated)).norm(dim=1).mean()
+
+    target_before, others_before = distances(1, 5)
+    target_after, others_after = distances(500, 100)
+    assert target_before / target_after > 20 * others_before / others_after
+
+
 def test_a_verifier_that_trusts_every_draft_fails_that_test():
     sampler = make_sampler()
     sample_async = sampler.sample_async
