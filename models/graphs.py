@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from specstep.models.decoder import Decoder
+from specstep.models.files import one_line
 from specstep.ops.backend import RaggedBatch
 
 # Larger passes keep the device busy for longer than the host needs to launch them.
@@ -109,7 +110,7 @@ class GraphedDecoder:
         record: Turns a pass into its replay.
 
     Attributes:
-        replays: For each bucket met so far.
+        replays: For each bucket captured so far.
     """
 
     def __init__(self, decoder: Decoder, record: Callable[[Pass], Pass]) -> None:
@@ -117,6 +118,7 @@ class GraphedDecoder:
         self._record = record
         max_pages = -(-decoder.max_positions // decoder.caches[0].page_size)
         self._buffers = PassBuffers(max_pages, decoder.backend.device)
+        self._has_failed = False
         self.replays: dict[Bucket, Pass] = {}
 
     def __call__(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
@@ -126,24 +128,35 @@ class GraphedDecoder:
         bucket = Bucket.holding(batch)
         self._buffers.fill(bucket, token_ids, batch, logit_rows)
         replay = self.replays.get(bucket)
-        hidden = replay() if replay else self._run_and_record(bucket)
+        hidden = replay() if replay else self._run_and_record(bucket, len(logit_rows))
         return hidden[: len(logit_rows)].clone()
 
-    def _run_and_record(self, bucket: Bucket) -> Tensor:
+    def _run_and_record(self, bucket: Bucket, wanted: int) -> Tensor:
         decoder, buffers = self._decoder, self._buffers
 
         def run() -> Tensor:
             return decoder.hidden_states(*buffers.padded(bucket))
 
         hidden = run()  # This also compiles and checks the kernels, which a capture cannot.
-        self.replays[bucket] = run
-        if "reference" not in decoder.backend.name:  # The reference waits for the device.
-            try:
-                self.replays[bucket] = self._record(run)
-            except RuntimeError as error:
-                message = f"specstep could not capture a CUDA graph, so it runs slower: {error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        # The reference waits for the device, and a pass without output cannot check a replay.
+        if self._has_failed or "reference" in decoder.backend.name or not wanted:
+            return hidden
+        try:
+            replay = self._record(run)
+            # Comparing waits for the device, so only a model's first graph is compared.
+            if not self.replays and not _same_bits(replay()[:wanted], hidden[:wanted]):
+                raise RuntimeError("its replay differs from the pass")
+        except RuntimeError as error:
+            self._has_failed = True
+            message = f"specstep cannot use a CUDA graph, so it runs slower: {one_line(error)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return run()  # A bad replay may have written to the cache.
+        self.replays[bucket] = replay
         return hidden
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first.view(torch.int32), second.view(torch.int32))
 
 
 def fastest_hidden_states(decoder: Decoder) -> Callable[[Tensor, RaggedBatch, Tensor], Tensor]:

@@ -22,6 +22,8 @@ def model(tmp_path_factory):
 
 def graphed_engine(model, record=record_on_cpu):
     engine = native_engine(model, kv_cache_tokens=512)
+    if engine.kernels == "reference":
+        pytest.skip("the reference is never captured")
     engine.run_decoder = GraphedDecoder(engine.decoder, record)
     return engine
 
@@ -65,16 +67,20 @@ def test_padding_writes_to_no_page(model):
     assert keys.count_nonzero() == 3 * per_token
 
 
-def test_a_failed_capture_warns_once_and_the_pass_still_runs(model):
-    def refuse(run):
-        raise RuntimeError("operation not permitted")
+def refuse_to_record(run):
+    raise RuntimeError("operation not permitted")
 
-    plain, passes = native_engine(model), [(3,), (2,)]
-    if plain.kernels == "reference":
-        pytest.skip("the reference is never captured")
 
-    with pytest.warns(RuntimeWarning, match="could not capture") as caught:
-        actual = run_passes(graphed_engine(model, refuse), passes)
+def record_wrongly(run):
+    return lambda: run() + 1
+
+
+@pytest.mark.parametrize("record", [refuse_to_record, record_wrongly])
+def test_a_bad_graph_warns_once_and_the_passes_still_run(model, record):
+    plain, passes = native_engine(model), [(3,), (2,), (12,)]
+
+    with pytest.warns(RuntimeWarning, match="cannot use a CUDA graph") as caught:
+        actual = run_passes(graphed_engine(model, record), passes)
 
     assert len(caught) == 1
     assert_same_logits(plain, torch.cat(actual), torch.cat(run_passes(plain, passes)))
