@@ -32,7 +32,7 @@ struct FloatCell<Bfloat16> {
 
   static constexpr int slot(int column) { return column % kLanes * 2 + column / kLanes; }
   INLINE Pair widen() const {
-    const auto both = read<Words>(values);
+    const auto both = in_register(read<Words>(values));
     return {Floats(both << 16), Floats(both & 0xffff0000)};
   }
 };

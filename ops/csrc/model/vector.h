@@ -94,6 +94,14 @@ INLINE Floats load(const Float16* from) {
 
 #endif
 
+// Keeps a loaded vector from being loaded again for each use; loads limit the larger tiles.
+INLINE Words in_register(Words value) {
+#if defined(__AVX2__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // Tells the core that this thread is spinning.
 INLINE void relax() {
 #if defined(__x86_64__)
