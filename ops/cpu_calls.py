@@ -8,6 +8,7 @@ import weakref
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from struct import pack
 from typing import Generic, NamedTuple, TypeVar
 
@@ -49,8 +50,9 @@ class Encoder(Generic[_Source]):
         """Returns the encoding of `source`, whose tensors must stay where they are."""
         key = id(source)
         if key not in self._known:
-            known = self._known
-            known[key] = self._encode(source), weakref.ref(source, lambda _: known.pop(key, None))
+            # Not a Python function, which a Ctrl-C could cut short and so leave stale pointers.
+            forget = partial(self._known.pop, key)
+            self._known[key] = self._encode(source), weakref.ref(source, forget)
         return self._known[key][0]
 
 
