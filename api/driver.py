@@ -1,8 +1,10 @@
 """Shares one executor between callers on any threads."""
 
 import logging
+import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 
 from specstep.core.errors import RankError, SpecstepError
 from specstep.executor import PyExecutor
@@ -21,6 +23,8 @@ class Driver:
     a second OpenMP pool, and the two slow each other down. Arrivals and aborts wait in an inbox
     and take effect between steps.
     """
+
+    _defers_ctrl_c = True
 
     def __init__(self, executor: PyExecutor) -> None:
         self.executor = executor
@@ -87,15 +91,8 @@ class Driver:
                 self._changed.wait_for(lambda: is_done() or self._can_step())
                 if is_done():
                     return
-                self._read_inbox()
-                self._is_stepping = True
-            try:
-                self._step()
-            finally:
-                with self._changed:
-                    self._is_stepping = False
-                    self._read_inbox()
-                    self._changed.notify_all()
+            with _deferring_ctrl_c() if self._defers_ctrl_c else nullcontext():
+                self._take_turn(is_done)
 
     def run_until_idle(self, gives_up: Callable[[], bool]) -> None:
         """Runs steps until no job is left or `gives_up()`, for a thread that runs them all."""
@@ -107,6 +104,21 @@ class Driver:
             self._is_closed = True
             self._changed.wait_for(lambda: not self._is_stepping)
             self.abort([*self._arrivals, *self._jobs.values()])
+
+    def _take_turn(self, is_done: Callable[[], bool]) -> None:
+        """Runs one step, unless another thread has come first."""
+        with self._changed:
+            if is_done() or not self._can_step():
+                return
+            self._read_inbox()
+            self._is_stepping = True
+        try:
+            self._step()
+        finally:
+            with self._changed:
+                self._is_stepping = False
+                self._read_inbox()
+                self._changed.notify_all()
 
     def _can_step(self) -> bool:
         return not (self._is_stepping or self._is_closed) and bool(self._arrivals or self._jobs)
@@ -170,3 +182,29 @@ def _has_callers() -> bool:
         thread.is_alive() and not thread.daemon and thread.name != _THREAD_NAME
         for thread in threading.enumerate()
     )
+
+
+@contextmanager
+def _deferring_ctrl_c() -> Iterator[None]:
+    """Raises a first Ctrl-C after the block, since a step cut short can lose pages for good.
+
+    A second one is raised at once. A handler of the program's own is left alone.
+    """
+    usual, was_pressed = signal.default_int_handler, False
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (is_main and signal.getsignal(signal.SIGINT) is usual):
+        yield
+        return
+
+    def defer(*_: object) -> None:
+        nonlocal was_pressed
+        was_pressed = True
+        signal.signal(signal.SIGINT, usual)
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if was_pressed:
+        raise KeyboardInterrupt

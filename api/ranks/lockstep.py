@@ -56,6 +56,8 @@ class LockstepDriver(Driver):
         has_followers: Whether the other ranks are known to follow.
     """
 
+    _defers_ctrl_c = False  # A step may be waiting for a rank that never comes.
+
     def __init__(
         self, executor: PyExecutor, group: RankGroup, builder: JobBuilder, has_followers: bool
     ) -> None:

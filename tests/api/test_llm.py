@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import subprocess
 import sys
 import threading
@@ -166,6 +167,23 @@ def test_an_interrupt_frees_everything_and_leaves_the_llm_usable(pair, expected)
         assert visible(llm.generate(PROMPTS, PARAMS)) == expected
     with pytest.raises(SpecstepError, match="shut down"):
         llm.generate("late")
+
+
+@pytest.mark.parametrize(("presses", "steps"), [(1, 2), (2, 1)])
+def test_ctrl_c_lets_the_step_end_unless_it_is_pressed_twice(pair, presses, steps):
+    def press(request):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with LLM(pair.target, draft=FunctionDrafter(press), draft_len=2) as llm:
+            with pytest.raises(KeyboardInterrupt):
+                llm.generate("one", PARAMS)
+            assert is_idle(llm) and llm._driver.executor.stats.steps == steps
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_embedding_the_sampler_and_drafter_imports_nothing_heavy():
