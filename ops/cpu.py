@@ -155,7 +155,8 @@ class CpuBackend:
         """
         x = torch.empty((0, inputs), dtype=float32, device=_CPU)
         zero = x.new_zeros(1, dtype=torch.int32)
-        self._recording = calls = []
+        calls: list[RecordedCall] = []
+        self._recording = calls
         try:
             result = layers(x, RaggedBatch(zero[:0], zero, zero.new_empty((0, 0)), max_rows=0))
         finally:
