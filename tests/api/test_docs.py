@@ -1,0 +1,24 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/drafting.md", "docs/embedding.md"])
+def test_a_pages_examples_run(page, pair):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    code = "\n".join(blocks)
+    for size, folder in (("1.7B", pair.target), ("135M", pair.draft)):
+        code = code.replace(f"HuggingFaceTB/SmolLM2-{size}-Instruct", str(folder))
+    names = {}
+    exec(code, names)
+    assert "result" in names or "request" in names
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
