@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from specstep.core.errors import RankError, SpecstepError
 from specstep.executor import PyExecutor
 from specstep.job import Job
+from specstep.ops.native import release_threads
 from specstep.outputs import RequestOutput
 
 logger = logging.getLogger("specstep")
@@ -73,6 +74,7 @@ class Driver:
             self.submit([job])
             self._background_jobs.add(job)
             if self._background is None:
+                release_threads()  # The caller has probably loaded the models, and so has a pool.
                 self._background = threading.Thread(target=self._work, name=_THREAD_NAME)
                 self._background.start()
 

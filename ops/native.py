@@ -12,6 +12,7 @@ from specstep.core.errors import SpecstepError
 
 PATH_VARIABLE = "SPECSTEP_CPU_PATH"
 REFERENCE = "reference"
+_OMP_PAUSE_SOFT = 1
 _NATIVE_PATHS = ("portable", "avx2", "avx512", "avx512_vnni")
 
 
@@ -37,6 +38,15 @@ def current_path() -> str:
             f"{PATH_VARIABLE}={path!r} cannot run here; choose from {', '.join(paths)}"
         )
     return path
+
+
+def release_threads() -> None:
+    """Ends the calling thread's OpenMP pool, which starts again if it is needed.
+
+    With two pools, libgomp counts more threads than cores, and neither spins between kernels.
+    """
+    if pause := getattr(_open("model", "portable"), "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)
 
 
 def load_library(name: str, path: str | None = None) -> ctypes.CDLL | None:

@@ -86,7 +86,7 @@ def write_tiny_pair(folder: Path) -> tuple[Path, Path]:
             llama.save_pretrained(path)
             tokenizer.save_pretrained(path)
             for weight in llama.parameters():
-                weight += 0.005 * torch.randn_like(weight)
+                weight.add_(torch.randn_like(weight), alpha=0.005)
     return paths
 
 

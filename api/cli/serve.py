@@ -105,9 +105,15 @@ class _PrintableFormatter(logging.Formatter):
         return printable(super().format(record))
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Leaves out the traceback of each request that a second signal cancels."""
+    return not record.exc_info or isinstance(record.exc_info[1], Exception)
+
+
 def _start_log() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_PrintableFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.addFilter(_is_news)
     for name in ("uvicorn", "specstep"):
         logging.getLogger(name).addHandler(handler)
     logging.getLogger("uvicorn.access").setLevel(logging.INFO)

@@ -1,3 +1,4 @@
+import signal
 import socket
 import sys
 
@@ -83,6 +84,15 @@ def test_a_failed_step_is_survived_and_a_dead_engine_is_reported(pair):
         wait_for(lambda: server.call("/health")[0] == 503)
         assert server.process.wait(60) == 1
         assert "error: the engine has died" in server.log
+
+
+def test_a_second_signal_does_not_wait(pair):
+    with start_server(pair) as server, server.send(TEXT, ENDLESS | {"n": 128}):
+        wait_for(lambda: server.metrics()["num_requests_running"])
+        server.process.terminate()
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log
 
 
 def test_a_port_in_use_is_reported_before_loading():
