@@ -25,9 +25,6 @@ from specstep.pairing import find_translation
 from specstep.sampler import TorchSampler
 from specstep.settings import Settings
 
-# Tokenizers number tokens roughly by frequency, so the first ids carry nearly all the probability.
-_DRAFT_HEAD_TOKENS = 16384
-
 
 def assemble(
     settings: Settings,
@@ -109,7 +106,6 @@ def _draft_options(settings: Settings, target: EngineOptions, engine: Any) -> En
     return dataclasses.replace(
         target,
         quantization="int8" if is_cheapened or settings.draft_quantization == "int8" else None,
-        trim_head=_DRAFT_HEAD_TOKENS if is_cheapened else None,
         max_seq_len=None,
         kv_cache_tokens=getattr(engine, "cache_tokens", settings.kv_cache_tokens),
         backend="auto",

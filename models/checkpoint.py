@@ -115,12 +115,6 @@ class Checkpoint:
         return tuple(dict.fromkeys(i for i in ids if i is not None and 0 <= i < self.vocab_size))
 
     @cached_property
-    def special_token_ids(self) -> tuple[int, ...]:
-        """The EOS ids and those of the tokenizer's added tokens, in order."""
-        added = getattr(self.tokenizer, "added_tokens_decoder", ())
-        return tuple(sorted(i for i in {*added, *self.eos_token_ids} if i < self.vocab_size))
-
-    @cached_property
     def fingerprint(self) -> str:
         """A hash of the configuration and of samples of every tensor, wherever they are stored."""
         config = {key: value for key, value in self.config.items() if key not in _INCIDENTAL_KEYS}

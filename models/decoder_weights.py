@@ -84,12 +84,6 @@ class WeightPacker:
         final_norm = self._norm("model.norm", model.hidden_size)
         return DecoderWeights(embedding, layers, final_norm, head, heads)
 
-    def token_rows(self, name: str, first: int, others: Sequence[int]) -> PackedWeight:
-        """Packs the first rows of a vocabulary matrix and then some others, on every rank."""
-        shape = (self._model.vocab_rows, self._model.hidden_size)
-        matrix = self._source.read(f"{name}.weight", shape)
-        return self._pack([matrix[:first], matrix[list(others)]] if others else [matrix[:first]])
-
     def _layer(self, prefix: str, heads: HeadShare) -> LayerWeights:
         model, attention, mlp = self._model, f"{prefix}.self_attn", f"{prefix}.mlp"
         hidden, inner = model.hidden_size, model.mlp_size

@@ -1,6 +1,6 @@
 """Builds an engine from a checkpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,7 +22,6 @@ from specstep.models.memory import (
 )
 from specstep.models.native_engine import NativeEngine
 from specstep.models.options import EngineOptions
-from specstep.models.trimmed_head import TrimmedHead
 from specstep.models.weights import RandomWeights, SafetensorsWeights, WeightSource
 from specstep.ops.select import select_backend
 
@@ -44,11 +43,10 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions = _DEFAULT_OPTION
         return load_transformers_engine(checkpoint, options)
     weights = checkpoint.weights
     names = _vocabulary_names(weights, model.tied)
-    special_ids = checkpoint.special_token_ids if options.trim_head else ()
     stored = weights.read(f"{names[0]}.weight", (model.vocab_rows, model.hidden_size)).dtype
     try:
         check_weights_fit(model, stored, options)
-        return _build(model, weights, options, checkpoint.vocab_size, names, special_ids)
+        return _build(model, weights, options, checkpoint.vocab_size, names)
     except DoesNotFitError as error:
         raise checkpoint.files.error(str(error)) from error
 
@@ -106,7 +104,6 @@ def _build(
     options: EngineOptions,
     vocab_size: int,
     vocabulary_names: tuple[str, str],
-    special_ids: Sequence[int] = (),
 ) -> NativeEngine:
     max_seq_len = options.max_seq_len or model.max_positions
     if max_seq_len > model.max_positions:
@@ -115,15 +112,9 @@ def _build(
         )
     backend = select_backend(options.device)
     packer = WeightPacker(source, model, backend, options)
-    trimmed_head = None
     with explain_full_memory(options.device, "the weights", SMALLER_WEIGHTS):
         weights = packer.decoder(vocab_size, *vocabulary_names)
         dtype = _cache_dtype(packer.dtype, options)
-        if options.trim_head and options.trim_head < vocab_size:
-            first = options.trim_head
-            later = [token for token in special_ids if token >= first]
-            common = packer.token_rows(vocabulary_names[1], first, later)
-            trimmed_head = TrimmedHead(common, first, later, weights.head, weights.final_norm)
 
     kv_width = weights.heads.kv_width
     token_bytes = 2 * len(weights.layers) * kv_width * dtype.itemsize
@@ -132,7 +123,7 @@ def _build(
     with explain_full_memory(options.device, "the KV cache", "lower kv_cache_tokens"):
         caches = allocate_pages(model, kv_width, num_pages, dtype, options)
         decoder = Decoder(model, weights, caches, backend, options.communicator, max_seq_len)
-    return NativeEngine(decoder, packer.nbytes, trimmed_head)
+    return NativeEngine(decoder, packer.nbytes)
 
 
 def _cache_dtype(stored: torch.dtype, options: EngineOptions) -> torch.dtype:

@@ -106,7 +106,10 @@ def count_pages(token_bytes: int, max_seq_len: int, options: EngineOptions) -> i
         return wanted
 
     # Ranks on CPUs are taken to share one host's memory.
-    share = _GPU_SHARE if options.device.type == "cuda" else _CPU_SHARE / communicator.size
+    share = _CPU_SHARE / communicator.size
+    if options.device.type == "cuda":
+        gpu = str(torch.cuda.get_device_properties(options.device).uuid)
+        share = _GPU_SHARE / communicator.all_gather(gpu).count(gpu)
     fit = min(communicator.all_gather(int(available * share) // page_bytes))
     if not fit:
         raise DoesNotFitError(

@@ -12,7 +12,6 @@ from specstep.models.decoder import Decoder
 from specstep.models.feed_checks import check_feeds, drafts_on_device
 from specstep.models.graphs import fastest_hidden_states
 from specstep.models.paged_cache import PagedCache
-from specstep.models.trimmed_head import TrimmedHead
 
 # Enough rows to keep the arithmetic busy; more would only add activations.
 _MAX_CPU_ROWS = 512
@@ -35,9 +34,7 @@ class NativeEngine:
         run_decoder: `decoder.hidden_states`, or its CUDA graphs.
     """
 
-    def __init__(
-        self, decoder: Decoder, weight_bytes: int, trimmed_head: TrimmedHead | None = None
-    ) -> None:
+    def __init__(self, decoder: Decoder, weight_bytes: int) -> None:
         num_pages, page_size = len(decoder.caches[0].keys), decoder.caches[0].page_size
         self.decoder = decoder
         self.cache = PagedCache(num_pages, page_size)
@@ -49,7 +46,6 @@ class NativeEngine:
         self.cache_tokens = num_pages * page_size
         self.max_rows = _MAX_CPU_ROWS if self.device.type == "cpu" else _MAX_GPU_ROWS
         self.run_decoder = fastest_hidden_states(decoder)
-        self._trimmed_head = trimmed_head
 
     @property
     def cache_usage(self) -> float:
@@ -94,21 +90,15 @@ class NativeEngine:
         if not any(feed.num_logits for feed in feeds):
             return torch.empty((0, self.vocab_size), dtype=torch.float32, device=self.device)
         hidden = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        if self._trimmed_head:
-            return self._trimmed_head.logits(hidden, feeds)
         return self.decoder.logits(hidden)
 
     def truncate(self, request_id: int, num_tokens: int) -> None:
         """See `ModelEngine.truncate`. It is exact, except within a page that others share."""
         self.cache.truncate(request_id, num_tokens)
-        if self._trimmed_head:
-            self._trimmed_head.truncate(request_id, num_tokens)
 
     def free(self, request_id: int) -> None:
         """See `ModelEngine.free`."""
         self.cache.free(request_id)
-        if self._trimmed_head:
-            self._trimmed_head.free(request_id)
 
     def _missing(self, feed: Feed) -> Span:
         sequence = self.cache.sequences[feed.request_id]

@@ -25,8 +25,6 @@ class EngineOptions:
         page_size: Tokens in a page of the cache.
         communicator: The ranks that the model is split over.
         backend: `"auto"` is the native decoder where it covers the model, else transformers.
-        trim_head: For drafts only: score just the first so many ids, the special tokens and the
-            request's own tokens, and give the others a logit of minus infinity.
         progress: Called with the steps done and their total while the weights load.
     """
 
@@ -38,7 +36,6 @@ class EngineOptions:
     page_size: int = 16
     communicator: Communicator = field(default_factory=SingleRank)
     backend: Literal["auto", "native", "transformers"] = "auto"
-    trim_head: int | None = None
     progress: Callable[[int, int], None] | None = None
 
     def __post_init__(self) -> None:
@@ -47,6 +44,6 @@ class EngineOptions:
         check_choice("backend", self.backend, ("auto", "native", "transformers"))
         check_int("max_batch_size", self.max_batch_size, 1)
         check_int("page_size", self.page_size, 1)
-        for name in ("max_seq_len", "kv_cache_tokens", "trim_head"):
+        for name in ("max_seq_len", "kv_cache_tokens"):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), 1)

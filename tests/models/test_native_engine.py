@@ -10,7 +10,7 @@ from specstep.core.errors import RequestError, SpecstepError
 from specstep.core.feed import Feed
 from specstep.models.batching import Span, copy_together, flatten_spans, group_spans
 from specstep.models.engine import BoundedCache
-from support.checkpoints import EOS_ID, START_ID, tiny_checkpoint
+from support.checkpoints import tiny_checkpoint
 from support.native import assert_same_logits, fresh_logits, native_engine, random_tokens
 
 
@@ -139,11 +139,10 @@ def test_index_arrays_travel_in_one_aligned_buffer():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("trim_head", [None, 50])
-def test_a_gpu_gives_the_cpus_logits_for_drafts_that_stay_on_it(model, trim_head):
+def test_a_gpu_gives_the_cpus_logits_for_drafts_that_stay_on_it(model):
     tokens, logits = random_tokens(21), []
     for device in ("cpu", "cuda"):
-        engine = native_engine(model, device=device, trim_head=trim_head, kv_cache_tokens=64)
+        engine = native_engine(model, device=device, kv_cache_tokens=64)
         drafts = torch.tensor([5, 6, 7], device=device)
         passes = [
             [whole(0, tokens)],
@@ -199,28 +198,3 @@ def test_reserved_room_stops_at_the_context_limit_and_comes_back(model):
 
 def scored(row):
     return set(row.isfinite().nonzero().flatten().tolist())
-
-
-def test_a_trimmed_head_scores_common_special_and_own_tokens_only(model):
-    trimmed, full = native_engine(model, trim_head=50), native_engine(model)
-    always = {*range(50), EOS_ID, START_ID}
-    first, second = [1, 200, 60, 200], [70, 2]
-    for step in range(12):
-        feeds = [whole(0, first), whole(1, second, drafts=[3], num_logits=2)]
-        logits, expected = trimmed.forward(feeds), full.forward(feeds)
-        own = [first, second, second]
-        assert [scored(row) for row in logits] == [always | set(tokens) for tokens in own]
-        kept = logits.isfinite()
-        torch.testing.assert_close(logits[kept], expected[kept], rtol=0, atol=1e-4)
-        assert (logits[~kept] == -torch.inf).all()
-        first.append(100 + step)
-        second += [3, EOS_ID]
-
-
-def test_a_trimmed_head_forgets_the_tokens_that_a_request_loses(model):
-    engine = native_engine(model, trim_head=50)
-    engine.forward([whole(0, [1, 200, 201]), whole(1, [202])])
-    engine.truncate(0, 2)
-    engine.free(1)
-    logits = engine.forward([whole(0, [1, 200, 203]), whole(1, [3])])
-    assert [scored(row[:EOS_ID]) - set(range(50)) for row in logits] == [{200, 203}, set()]

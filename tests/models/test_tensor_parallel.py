@@ -24,7 +24,7 @@ def prefill_and_verify(engine):
     return torch.cat(logits)
 
 
-def assert_same_on_any_ranks(model, **options):
+def assert_same_on_any_ranks(model, quantization="int8"):
     alone = native_engine(model, **options)
     expected = prefill_and_verify(alone)
     for size in (2, 3, 4):
@@ -49,12 +49,11 @@ def test_logits_have_the_same_bits_on_one_to_four_ranks(tmp_path, config):
     assert_same_on_any_ranks(tiny_checkpoint(tmp_path, **config))
 
 
-@pytest.mark.parametrize("options", [{"quantization": "int8"}, {"trim_head": 40}])
-def test_so_do_those_of_cheaper_models(tmp_path, options):
+def test_so_do_those_of_int8_models(tmp_path):
     model = tiny_checkpoint(tmp_path, **heads(9, 3))
-    if "quantization" in options and native_engine(model).kernels == "reference":
+    if native_engine(model).kernels == "reference":
         pytest.skip("the float16 cache magnifies the reference's rounding")
-    assert_same_on_any_ranks(model, **options)
+    assert_same_on_any_ranks(model, quantization="int8")
 
 
 def test_a_vocabulary_may_be_smaller_than_the_number_of_ranks(tmp_path):
