@@ -26,6 +26,8 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
+        self._length: int
+        self._num_given: int
         last = list(context[-1:])
         self._restart([] if _REPLACEMENT in self._decode(last) else last)
 

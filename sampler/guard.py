@@ -59,8 +59,8 @@ class RankGuard:
         for row, mine, logits in zip(rows, own, shared, strict=True):
             # A new list on every rank, by which `ModelDrafter` knows to forget what it drafted.
             requests[row].draft_tokens = list(ranks[0][row])
-            is_usable = logits is not None and mine is not None
-            requests[row].py_draft_logits = logits.to(mine.device) if is_usable else None
+            usable = None if logits is None or mine is None else logits.to(mine.device)
+            requests[row].py_draft_logits = usable
 
     def agree_on_outcomes(
         self, requests: Sequence[LlmRequest], outcomes: list[Outcome]

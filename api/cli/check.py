@@ -41,8 +41,10 @@ def check(
         params = sampling.params()
         if params.temperature is None:
             params = dataclasses.replace(params, temperature=1)
+        if prompts:
+            options["prompts"] = prompts
         with models.load() as llm:
-            report = audit_llm(llm, params, **options, **({"prompts": prompts} if prompts else {}))
+            report = audit_llm(llm, params, **options)
     if as_json:
         write(json_line({"passed": report.passed, **dataclasses.asdict(report)}))
     else:

@@ -14,7 +14,7 @@ OPTION_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {"
 
 def params_from_json(defaults: SamplingParams, fields: Mapping[str, Any]) -> SamplingParams:
     """Returns `defaults` with the options that were read from JSON."""
-    options = {
+    options: dict[str, Any] = {
         # A table with gaps in a column of counts is saved with 12.0 for 12.
         name: int(value) if isinstance(value, float) and value.is_integer() else value
         for name, value in fields.items()
