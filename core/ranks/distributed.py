@@ -31,9 +31,14 @@ class DistributedColumns:
         store = _meet(group, _LOOPBACK if is_one_host else None, timeout)
         if is_one_host and (loopback := _loopback_interface()):
             os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", loopback)
-        kind = getattr(dist, "ProcessGroupNCCL" if backend == "nccl" else "ProcessGroupGloo")
         self._backend, self._uses_host = backend, backend == "gloo"
-        self._process_group: Any = kind(store, group.rank, group.size, timeout=timeout)
+        self._process_group: Any
+        if backend == "nccl":
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = timeout  # As `init_process_group` sets it.
+            self._process_group = dist.ProcessGroupNCCL(store, group.rank, group.size, options)
+        else:
+            self._process_group = dist.ProcessGroupGloo(store, group.rank, group.size, timeout)
 
     def __call__(self, part: Tensor, widths: Sequence[int]) -> Tensor:
         """See `Communicator.gather_columns`. NCCL does not wait for the device."""

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 # Ranks at the same work mostly arrive within this of each other, and waking from sleep takes time.
 _SPIN_SECONDS = 0.0003
-_LONGEST_SLEEP = 0.005
+_LONGEST_SLEEP = 0.1
 _SAME_CALLS = "every rank must make the same calls"
 
 

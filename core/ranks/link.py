@@ -47,7 +47,7 @@ class Link(Protocol):
         """Returns a rank's next message, if all of it has come."""
 
     def pause(self, peer: int, seconds: float) -> None:
-        """Sleeps, and wakes early for a rank's message if it can."""
+        """Sleeps for at most so long, and not far beyond the coming of a rank's message."""
 
     def abandon(self, cause: str) -> None:
         """Ends the ranks by force, because one of them does not answer."""

@@ -19,6 +19,8 @@ _BEAT_SECONDS = 0.25
 # While leaving, a rank listens more often, so that it does not hold up the exit.
 _LEAVING_SECONDS = 0.02
 _ALIVE, _GONE = 1, 2
+# No message can wake a rank, so an idle one may answer this much later.
+_LONGEST_SLEEP = 0.01
 # Time for the other ranks to report a failure themselves, before they are ended.
 _GRACE_SECONDS = 2.0
 
@@ -79,7 +81,7 @@ class MpiLink:
 
     def pause(self, peer: int, seconds: float) -> None:
         """See `Link.pause`."""
-        time.sleep(seconds)
+        time.sleep(min(seconds, _LONGEST_SLEEP))
 
     def abandon(self, cause: str) -> NoReturn:
         """Aborts the job, since MPI cannot end in order without every rank."""

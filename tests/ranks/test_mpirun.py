@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from support.mpi_jobs import TESTS, assert_checks_pass, run_job
+from support.mpi_jobs import MPIRUN, TESTS, assert_checks_pass, run_job
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
@@ -68,8 +68,8 @@ def test_a_real_model_equals_one_rank():
 @pytest.mark.parametrize("gpus", [1, 2], ids=["sharing one GPU", "through NCCL"])
 def test_two_ranks_agree_on_cuda(models, gpus):
     pytest.importorskip("mpi4py")
-    if torch.cuda.device_count() < gpus:
-        pytest.skip("needs two GPUs")
+    if not MPIRUN or torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs mpirun and {gpus} GPU(s)")
     seen = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:gpus]
     # One rank may wait while the other compiles kernels.
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(seen), "SPECSTEP_RANK_TIMEOUT": "120"}
