@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
 LAYERS = ("executor", "drafter", "sampler", "models", "ops", "core")
 FOLDERS = {"specstep": "api", **{f"specstep.{layer}": layer for layer in LAYERS}}
@@ -60,7 +61,17 @@ def kernel_libraries() -> list[Extension]:
     ]
 
 
+class BuildInTurn(build_ext):
+    """Ignores `-j`: a library's paths compile the same sources to the same object files."""
+
+    def build_extensions(self) -> None:
+        """Builds one library at a time."""
+        self.parallel = None
+        super().build_extensions()
+
+
 setup(
+    cmdclass={"build_ext": BuildInTurn},
     package_dir=FOLDERS,
     packages=[
         package
