@@ -24,6 +24,7 @@ class RankGuard:
     Every comparison is a collective call.
 
     Attributes:
+        size: The number of ranks.
         strict: Whether a mismatch raises `RankError` instead.
         compares_each_draft: Whether drafts are also compared as they are drawn. A draft loop that
             makes collective calls needs it, or a rank that drew an EOS would leave the loop alone.
@@ -33,6 +34,7 @@ class RankGuard:
     def __init__(
         self, communicator: Communicator, generator: GlobalGenerator, strict: bool
     ) -> None:
+        self.size = communicator.size
         self.strict = strict
         self.compares_each_draft = False
         self.mismatches = 0

@@ -12,6 +12,7 @@ from specstep.core.errors import RequestError
 from specstep.core.results import SpeculationStats, TokenLogprobs
 from specstep.core.sampling_params import SamplingParams
 from specstep.core.validation import check_int
+from specstep.executor.stats import ExecutorStats
 from specstep.llm import LLM
 from specstep.outputs import CompletionOutput, RequestOutput
 from specstep.prompts import Prompt
@@ -27,7 +28,7 @@ _LOGPROB_TOLERANCE = 1e-3
 
 def audit_llm(
     llm: LLM,
-    sampling_params: SamplingParams | None = None,
+    params: SamplingParams | None = None,
     *,
     prompts: Sequence[Prompt] = DEFAULT_PROMPTS,
     samples: int = 2000,
@@ -37,7 +38,7 @@ def audit_llm(
 
     Args:
         llm: The pair, as you run it. Under `mpirun`, every rank makes this call.
-        sampling_params: The options to audit; temperature 1 by default.
+        params: The options to audit; temperature 1 by default.
         prompts: Text like your own.
         samples: The tokens for the distribution test. Four times as many halve the smallest
             bias that it can see.
@@ -47,7 +48,7 @@ def audit_llm(
     check_false_alarm_rate(false_alarm_rate)
     if isinstance(prompts, str) or not prompts:
         raise ValueError("prompts must be a list of at least one prompt")
-    params = sampling_params or SamplingParams(temperature=1)
+    params = params or SamplingParams(temperature=1)
     seed = params.seed or 0
     params = replace(
         params,
@@ -57,11 +58,22 @@ def audit_llm(
         logprobs=_TOP_TOKENS,
         logprobs_mode="processed",
     )
+    executor = llm._driver.executor
+    before = replace(executor.stats)
     findings = [_compare("greedy output", llm, prompts, replace(params, temperature=0))]
     if not params.is_greedy:
         findings.append(_compare("seeded output", llm, prompts, replace(params, seed=seed)))
         findings.append(_test_distribution(llm, prompts, params, samples, false_alarm_rate))
+    if guard := executor.sampler.guard:
+        findings.append(_check_ranks(guard.size, before, executor.stats))
     return AuditReport(findings, false_alarm_rate)
+
+
+def _check_ranks(size: int, before: ExecutorStats, after: ExecutorStats) -> Finding:
+    """Reads the guard, which repairs a disagreement and so hides it from the other checks."""
+    mismatches = after.rank_mismatches - before.rank_mismatches
+    detail = f"{size} ranks, {after.steps - before.steps} steps, {mismatches} mismatches"
+    return Finding("the ranks draft, accept and draw alike", not mismatches, detail)
 
 
 def _compare(name: str, llm: LLM, prompts: Sequence[Prompt], params: SamplingParams) -> Finding:

@@ -86,7 +86,7 @@ class Run:
     def tokenizer(self) -> Any:
         """The target's, which makes the prompts for every engine."""
         llm = self.config.llm
-        options = {name: llm[name] for name in ("revision", "trust_remote_code")}
+        options = {name: llm[name] for name in ("tokenizer", "revision", "trust_remote_code")}
         tokenizer = open_model(llm["model"], **options).tokenizer
         if tokenizer is None:
             raise ValueError(f"{llm['model']} has no tokenizer")

@@ -19,6 +19,7 @@ class ModelFlags:
     """`LLM`'s arguments."""
 
     model: Annotated[str | None, Option(help="The target: a hub name or a folder.")] = None
+    tokenizer: Annotated[str | None, Option(help="Another model's, for the target.")] = None
     draft: Annotated[str | None, Option(help="A smaller model, or ngram.")] = None
     draft_len: Annotated[str, Option(help="Drafts a step: a number, or auto.")] = "auto"
     verification: Annotated[str, Option(help="auto, rejection, block or coupled.")] = "auto"
@@ -26,6 +27,7 @@ class ModelFlags:
     quantization: Annotated[str, Option(help="The target's weights: none or int8.")] = "none"
     draft_quantization: Annotated[str, Option(help="The draft's: auto, none or int8.")] = "auto"
     tensor_parallel_size: Annotated[int | None, Option(help="The number of ranks.")] = None
+    strict_ranks: Annotated[bool, Option(help="Fail if the ranks disagree.")] = False
     random_seed: Annotated[int | None, Option(help="Seeds requests that have no seed.")] = None
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto"
     max_seq_len: Annotated[int | None, Option(help="The context limit.")] = None

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 import torch
@@ -63,3 +64,16 @@ def test_logits_off_by_one_row_fail_the_comparison_with_plain_decoding(pair):
         forward = engine.forward
         engine.forward = lambda feeds: forward(feeds).roll(int(len(feeds[0].drafts) > 0), dims=0)
         assert not audit_llm(llm, SamplingParams(temperature=0)).passed
+
+
+@pytest.mark.parametrize("disagrees", [False, True])
+def test_the_ranks_are_audited_too(pair, disagrees):
+    home = os.getpid()
+
+    def nudge(tokens, logits):
+        logits[65] += 50 * (disagrees and os.getpid() != home)
+
+    params = SamplingParams(temperature=0, max_tokens=6, logits_processor=nudge)
+    with LLM(pair.target, draft=pair.draft, tensor_parallel_size=2) as llm:
+        finding = audit_llm(llm, params).findings[-1]
+    assert finding.detail.startswith("2 ranks") and finding.passed is not disagrees
