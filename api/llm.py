@@ -143,16 +143,18 @@ class LLM:
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
-        sampling_params: Params = None,
+        params: Params = None,
         *,
         cache_salt: str | None = None,
+        sampling_params: Params = None,
     ) -> list[RequestOutput]:
         """Completes prompts.
 
         Args:
             prompts: Strings or lists of token ids, or one of either.
-            sampling_params: One for all prompts, or one for each. Greedy by default.
+            params: One for all prompts, or one for each. Greedy by default.
             cache_salt: Only prompts with the same salt share cached prefixes.
+            sampling_params: TensorRT-LLM's and vLLM's name for `params`.
 
         Returns:
             One result for each prompt, in order. A request that fails while it runs ends with
@@ -161,7 +163,11 @@ class LLM:
         Raises:
             ValueError: A prompt or its options do not suit the model. Nothing has run.
         """
-        jobs = self._create_jobs(_as_prompts(prompts), sampling_params, cache_salt)
+        if sampling_params is not None:
+            if params is not None:
+                raise ValueError("give params or sampling_params, not both")
+            params = sampling_params
+        jobs = self._create_jobs(_as_prompts(prompts), params, cache_salt)
         driver = self._driver
         try:
             driver.submit(jobs)
@@ -174,9 +180,10 @@ class LLM:
     def chat(
         self,
         conversations: Conversation | Sequence[Conversation],
-        sampling_params: Params = None,
+        params: Params = None,
         *,
         cache_salt: str | None = None,
+        sampling_params: Params = None,
     ) -> list[RequestOutput]:
         """Answers conversations, or one. Otherwise like `generate`.
 
@@ -187,7 +194,9 @@ class LLM:
         is_single = bool(conversations) and isinstance(conversations[0], Mapping)
         batch: Sequence[Any] = [conversations] if is_single else conversations
         prompts = [self.encode_chat(conversation) for conversation in batch]
-        return self.generate(prompts, sampling_params, cache_salt=cache_salt)
+        return self.generate(
+            prompts, params, cache_salt=cache_salt, sampling_params=sampling_params
+        )
 
     def encode_chat(self, conversation: Conversation) -> list[int]:
         """Applies the chat template, and returns a prompt for any of the other calls."""
@@ -196,35 +205,35 @@ class LLM:
     def stream(
         self,
         prompt: Prompt,
-        sampling_params: SamplingParams | None = None,
+        params: SamplingParams | None = None,
         *,
         cache_salt: str | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Completes one prompt, and yields what each step adds. Closing the stream aborts it."""
-        job = self._builder.create(prompt, sampling_params, streams=True, cache_salt=cache_salt)
+        job = self._builder.create(prompt, params, streams=True, cache_salt=cache_salt)
         return self._read(job)
 
     async def generate_async(
         self,
         prompt: Prompt,
-        sampling_params: SamplingParams | None = None,
+        params: SamplingParams | None = None,
         *,
         cache_salt: str | None = None,
     ) -> RequestOutput:
         """Completes one prompt without blocking the event loop. Cancelling it aborts it."""
-        job = self._builder.create(prompt, sampling_params, streams=False, cache_salt=cache_salt)
+        job = self._builder.create(prompt, params, streams=False, cache_salt=cache_salt)
         [result] = [part async for part in self._read_async(job)]
         return result
 
     def stream_async(
         self,
         prompt: Prompt,
-        sampling_params: SamplingParams | None = None,
+        params: SamplingParams | None = None,
         *,
         cache_salt: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """The form of `stream` for `async for`."""
-        job = self._builder.create(prompt, sampling_params, streams=True, cache_salt=cache_salt)
+        job = self._builder.create(prompt, params, streams=True, cache_salt=cache_salt)
         return self._read_async(job)
 
     def shutdown(self) -> None:

@@ -42,7 +42,8 @@ def joined(parts):
 
 def test_text_and_token_ids_are_the_same_prompt(llm, expected):
     assert visible(llm.generate(list(b"one"), PARAMS)) == expected[:1]
-    assert visible(llm.generate("one", PARAMS)) == expected[:1]
+    assert visible(llm.generate("one", params=PARAMS)) == expected[:1]
+    assert visible(llm.generate("one", sampling_params=PARAMS)) == expected[:1]
     assert expected[0][1] == llm.tokenizer.decode(expected[0][0], skip_special_tokens=True)
     assert llm.generate([]) == []
 
