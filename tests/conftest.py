@@ -1,7 +1,15 @@
+import os
+
 import pytest
 import torch
 
 from support.pairs import write_pair
+
+
+def pytest_configure():
+    # Workers that each spun a pool of threads would slow each other down.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):
