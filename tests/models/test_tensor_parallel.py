@@ -24,7 +24,7 @@ def prefill_and_verify(engine):
     return torch.cat(logits)
 
 
-def assert_same_on_any_ranks(model, quantization="int8"):
+def assert_same_on_any_ranks(model, **options):
     alone = native_engine(model, **options)
     expected = prefill_and_verify(alone)
     for size in (2, 3, 4):
