@@ -7,7 +7,9 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/drafting.md", "docs/embedding.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/usage.md", "docs/drafting.md", "docs/embedding.md"]
+)
 def test_a_pages_examples_run(page, pair):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     code = "\n".join(blocks)

@@ -8,6 +8,7 @@ from specstep.bench.engines.base import Timing
 from specstep.bench.prompts import DEFAULT_PROMPTS, one_for_each_task, read_prompts, shortest
 from specstep.bench.report import table, to_text
 from specstep.bench.suites import decode_tables
+from specstep.bench.suites.decode_tables import _bytes_read
 from specstep.bench.suites.rules import expected_tokens
 
 MACHINE = {"arch": "x", "cpus": 2, "threads": 2, "bytes_a_second": 2e10, "flops": 1e11}
@@ -88,3 +89,8 @@ def test_prompts_with_a_bom_and_crlf_take_turns_by_task(tmp_path):
 def test_names_in_a_table_stay_text():
     text = to_text(table("Title", [{"[/b]": "\x1b[2J[red]x"}]))
     assert text.split() == ["Title", "[/b]", "\\x1b[2J[red]x"]
+
+
+def test_a_step_reads_the_weights_and_the_cache_as_it_then_is():
+    timing = {"prompt_tokens": 80, "new_tokens": 20, "decode_tokens": 19, "cache_bytes": 1000}
+    assert _bytes_read(timing, weight_bytes=5000) == 19 * (5000 + 900)

@@ -88,7 +88,9 @@ def _limits(records: list[Record], machine: Record) -> Iterator[Row]:
         if "weights" not in kinds:
             continue
         weights = kinds["weights"][0]["value"]
-        plain = Totals.of(group(kinds["timing"], "engine")[PLAIN])
+        timings = group(kinds["timing"], "engine")[PLAIN]
+        plain = Totals.of(timings)
+        read = sum(_bytes_read(record["value"], weights["target_bytes"]) for record in timings)
         limit = machine["bytes_a_second"] / weights["target_bytes"]
         passes = kinds["passes"][0]["value"] if "passes" in kinds else {}
         one, several = (passes.get(str(rows)) for rows in PASS_ROWS)
@@ -97,10 +99,20 @@ def _limits(records: list[Record], machine: Record) -> Iterator[Row]:
             "kernels": weights["kernels"],
             "limit, tokens/s": limit,
             "plain / limit": ratio(plain.decode_speed, limit),
+            "with the cache's reads": ratio(
+                read / machine["bytes_a_second"], plain["decode_seconds"]
+            ),
             f"pass of {PASS_ROWS[1]} rows / 1": ratio(several, one),
             "weights GB": weights["weight_bytes"] / _GB,
             "cache in use GB": plain.most("cache_bytes") / _GB,
         }
+
+
+def _bytes_read(timing: Record, weight_bytes: int) -> float:
+    """Counts what plain decoding read: at each step the weights, and the cache as it then was."""
+    length = timing["prompt_tokens"] + timing["new_tokens"]
+    mean_cache = timing["cache_bytes"] * (length - timing["new_tokens"] / 2) / length
+    return timing["decode_tokens"] * (weight_bytes + mean_cache)
 
 
 def _ratios(timings: list[Record]) -> Iterator[Row]:
