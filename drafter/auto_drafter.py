@@ -195,7 +195,7 @@ class AutoDrafter(Drafter):
     def _catch_up_share(self, request: LlmRequest) -> float:
         """Spreads the time that the model needs to catch up over the steps that will gain by it."""
         max_tokens = request.sampling_params.max_tokens or math.inf
-        steps = min((max_tokens - request.num_output_tokens) / 2, _STEPS_AHEAD)
+        steps = min(max_tokens - request.num_output_tokens, 2 * _STEPS_AHEAD) / 2
         return max(self._draft_cost(self._lag(request)) - self._draft_cost(1), 0) / max(steps, 1)
 
     def _prefers_copy(self, copy_chances: list[float], model_chance: float) -> bool:

@@ -102,6 +102,11 @@ def test_the_draft_does_not_read_a_long_prompt_for_a_few_tokens():
     assert rig.draft.feeds
 
 
+def test_a_budget_too_large_for_a_float_is_no_limit():
+    request = LlmRequest(0, [0], SamplingParams(max_tokens=10**400, stop_token_ids=[5]))
+    assert run(Rig(draft_table(1)).executor, [request]) == [[1, 2, 3, 4, 5]]
+
+
 def test_a_good_match_is_copied_without_running_the_model():
     rig = Rig(draft_table(0.5), copies=True)
     assert rig.speed_up(300, prediction=range(1, 301)) > 6
