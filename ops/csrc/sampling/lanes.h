@@ -13,6 +13,20 @@ using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
 
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
+// Lane `i` of the result is lane `numbers[i]` of `a` and `b` laid end to end.
+template <class Vector>
+INLINE Vector pick_lanes(Vector a, Vector b, Ints numbers) {
+#if defined(__clang__)
+  Vector picked = a;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+    picked[lane] = numbers[lane] < kLanes ? a[numbers[lane]] : b[numbers[lane] - kLanes];
+  }
+  return picked;
+#else
+  return __builtin_shuffle(a, b, numbers);
+#endif
+}
+
 // `at_least` has a bit for each lane where `a >= b`. `append` stores the marked lanes side by side
 // and returns their end; it may write a whole vector. `multiply_low` widens each pair's low word.
 #if defined(__AVX512F__)
@@ -81,7 +95,7 @@ INLINE Floats largest_of_each(const Floats* vectors) {
     const Floats a = largest_of_each<Count / 2>(vectors);
     const Floats b = largest_of_each<Count / 2>(vectors + Count / 2);
     const Ints even = lane_numbers() * 2;
-    return larger(__builtin_shuffle(a, b, even), __builtin_shuffle(a, b, even + 1));
+    return larger(pick_lanes(a, b, even), pick_lanes(a, b, even + 1));
   }
 }
 

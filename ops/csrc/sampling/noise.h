@@ -34,7 +34,7 @@ class Noise {
     const auto even = Words(multiply_low(Pairs(a), b));
     const auto odd = Words(multiply_low(Pairs(a) >> 32, b));
     const Ints low = (lane_numbers() & ~1) + (lane_numbers() & 1) * kLanes;
-    return {__builtin_shuffle(even, odd, low + 1), __builtin_shuffle(even, odd, low)};
+    return {pick_lanes(even, odd, low + 1), pick_lanes(even, odd, low)};
   }
 
   uint64_t key_;
