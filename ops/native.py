@@ -19,7 +19,11 @@ _NATIVE_PATHS = ("portable", "avx2", "avx512", "avx512_vnni")
 @functools.cache
 def _open(name: str, path: str) -> ctypes.CDLL | None:
     spec = importlib.util.find_spec(f"specstep.ops._{name}_{path}")
-    return ctypes.CDLL(spec.origin) if spec else None
+    try:
+        return ctypes.CDLL(spec.origin) if spec else None
+    except OSError as error:  # It was built where there was another OpenMP or C++ runtime.
+        warnings.warn(f"specstep cannot load a kernel: {error}", RuntimeWarning, stacklevel=2)
+        return None
 
 
 @functools.cache

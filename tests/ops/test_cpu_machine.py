@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from specstep.ops import machine
 from specstep.ops.cpu import CpuBackend
-from specstep.ops.native import PATH_VARIABLE, available_paths
+from specstep.ops.native import PATH_VARIABLE, available_paths, load_library
 from specstep.ops.reference import ReferenceBackend
 from specstep.ops.select import select_backend
 
@@ -21,6 +23,14 @@ def test_without_the_libraries_the_reference_runs_with_a_warning(monkeypatch):
     monkeypatch.setattr("specstep.ops.native._open", lambda name, path: None)
     with pytest.warns(RuntimeWarning, match="not built"):
         assert isinstance(select_backend(torch.device("cpu")), ReferenceBackend)
+
+
+def test_a_library_that_does_not_load_is_named_and_left_out(tmp_path, monkeypatch):
+    (broken := tmp_path / "broken.so").write_text("not a library")
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: SimpleNamespace(origin=str(broken)))
+    with pytest.warns(RuntimeWarning) as caught:
+        assert load_library("broken", "portable") is None
+    assert "broken.so" in str(caught[0].message)
 
 
 @pytest.mark.parametrize("path", available_paths())
