@@ -107,7 +107,8 @@ def _draft_options(settings: Settings, target: EngineOptions, engine: Any) -> En
         target,
         quantization="int8" if is_cheapened or settings.draft_quantization == "int8" else None,
         max_seq_len=None,
-        kv_cache_tokens=getattr(engine, "cache_tokens", settings.kv_cache_tokens),
+        # Its tokens may be dearer than the target's, and it has only the memory that is left.
+        max_cache_tokens=getattr(engine, "cache_tokens", None),
         backend="auto",
         progress=settings.progress and partial(settings.progress, "draft"),
     )

@@ -115,6 +115,8 @@ def count_pages(token_bytes: int, max_seq_len: int, options: EngineOptions) -> i
         raise DoesNotFitError(
             f"the weights leave no memory on {options.device} for a KV cache; {SMALLER_WEIGHTS}"
         )
+    if options.max_cache_tokens is not None:
+        fit = min(fit, -(-options.max_cache_tokens // page_size))
     return min(fit, options.max_batch_size * -(-max_seq_len // page_size))
 
 

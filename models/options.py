@@ -21,6 +21,7 @@ class EngineOptions:
         max_seq_len: Lowers the model's own limit.
         kv_cache_tokens: The cache's capacity, rounded up to whole pages. By default it is what
             `max_batch_size` full sequences need, or a share of the free memory if that is less.
+        max_cache_tokens: Lowers that default.
         max_batch_size: The most requests that will run at once.
         page_size: Tokens in a page of the cache.
         communicator: The ranks that the model is split over.
@@ -32,6 +33,7 @@ class EngineOptions:
     quantization: Quantization = None
     max_seq_len: int | None = None
     kv_cache_tokens: int | None = None
+    max_cache_tokens: int | None = None
     max_batch_size: int = 64
     page_size: int = 16
     communicator: Communicator = field(default_factory=SingleRank)
@@ -44,6 +46,6 @@ class EngineOptions:
         check_choice("backend", self.backend, ("auto", "native", "transformers"))
         check_int("max_batch_size", self.max_batch_size, 1)
         check_int("page_size", self.page_size, 1)
-        for name in ("max_seq_len", "kv_cache_tokens"):
+        for name in ("max_seq_len", "kv_cache_tokens", "max_cache_tokens"):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), 1)

@@ -1,6 +1,8 @@
 import pytest
 
-from specstep import LlmRequest, SamplingParams
+from specstep import LLM, LlmRequest, SamplingParams
+from specstep.models import memory
+from support.checkpoints import tiny_checkpoint
 from support.families import CONFIGS, UNCACHED, save_model, tiny_model
 from support.recorded_runs import Recorded, engine_for, run_staggered, staggered_requests
 
@@ -67,3 +69,16 @@ def test_refused_drafts_leave_a_full_or_sliding_cache(tmp_path, backend, window)
     run_staggered(target, Recorded(engine_for(folder), spoiled=1), [request])
     assert (request.speculation.accepted, request.speculation.steps) == (0, 60)
     target.assert_matches(model)
+
+
+@pytest.mark.parametrize("family", ["llama", "mamba2"])
+def test_a_draft_whose_cache_is_dearer_than_the_targets_takes_what_fits(
+    tmp_path, monkeypatch, family
+):
+    monkeypatch.setattr(memory, "available_bytes", lambda device: 1_000_000)
+    target = save_model(tiny_model(family), tmp_path / "target")
+    draft = tiny_checkpoint(tmp_path / "draft", num_key_value_heads=4, num_hidden_layers=4)
+    with LLM(target, draft=draft, draft_len=2) as llm:
+        results = llm.generate(["a", "a" * 400], SamplingParams(max_tokens=6, ignore_eos=True))
+    assert [len(result.outputs[0].token_ids) for result in results] == [6, 6]
+    assert [result.speculation.drafted > 0 for result in results] == [True, False]
