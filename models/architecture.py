@@ -31,6 +31,7 @@ _FIXED: dict[str, dict[str, Any]] = {
     "qwen3": {"mlp_bias": False},
 }
 _LAYER_TYPES = ("full_attention", "sliding_attention")
+_ORIGINAL_LIMIT = "original_max_position_embeddings"
 _MAX_SIZE = 2**31 - 1
 _MAX_COUNT = 4096  # For what is allocated before any tensor's shape can confirm it.
 
@@ -135,9 +136,11 @@ def _rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
         "rope_theta": config.get("rope_theta", 10000.0),
         "partial_rotary_factor": config.get("partial_rotary_factor"),
         "max_position_embeddings": limit,
-        "original_max_position_embeddings": config.get("original_max_position_embeddings", limit),
+        _ORIGINAL_LIMIT: limit,
         **given,
     }
+    # This one value counts for more outside the rotary's own settings than among them.
+    parameters[_ORIGINAL_LIMIT] = config.get(_ORIGINAL_LIMIT) or parameters[_ORIGINAL_LIMIT]
     if parameters["rope_type"] == "dynamic":
         # Dynamic scaling starts only beyond `max_position_embeddings`, where no sequence goes.
         parameters["rope_type"] = "default"

@@ -76,6 +76,7 @@ def test_sharded_checkpoints_that_transformers_saves_give_its_logits(tmp_path, f
     ("family", "options"),
     [
         ("llama", {"rope_theta": 500, "rope_scaling": LLAMA3 | ORIGINAL, "sliding_window": 4}),
+        ("llama", {"rope_scaling": LLAMA3 | ORIGINAL, "original_max_position_embeddings": 16}),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
         ("qwen2", {"rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4.0, **ORIGINAL}}),
         ("qwen2", {"sliding_window": 4, "use_sliding_window": False, "max_window_layers": 0}),
