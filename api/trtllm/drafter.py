@@ -147,6 +147,11 @@ class TrtllmDrafter:
             mirror = catch_up(known, request)
         except ValueError:  # It goes on without drafts, and its sampler decides what is wrong.
             return None
+        # The target may know ids that the draft lacks: padding rows, or an image's placeholders.
+        engine = getattr(self._loaded(), "draft_engine", None)
+        if engine is not None and max(mirror.tokens) >= engine.vocab_size:
+            self.free_resources(request)
+            return None
         if mirror is not known:
             self.free_resources(request)
             self._mirrors[request.py_request_id] = mirror

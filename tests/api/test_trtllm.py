@@ -190,6 +190,16 @@ def test_a_model_drafter_pickles_without_its_weights_and_drafts_the_models_text(
     assert request.py_draft_tokens == result.outputs[0].token_ids
 
 
+def test_a_token_that_the_draft_lacks_costs_only_its_own_requests_drafts(pair, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    drafter = TrtllmDrafter(pair.target, 3, kv_cache_tokens=64)
+    unknown, known = Request(0, [5, 100_000, 7]), Request(1, [5, 6, 7])
+
+    drafter.prepare_draft_tokens(scheduled(generations=[unknown, known]))
+
+    assert unknown.py_draft_tokens == [0, 0, 0] != known.py_draft_tokens
+
+
 def test_a_missing_library_and_bad_arguments_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt_llm.bindings.executor", None)
     with pytest.raises(SpecstepError, match="needs tensorrt_llm"):
