@@ -1,5 +1,6 @@
 """A model as it is stored: its configuration, tokenizer and weights."""
 
+import copy
 import hashlib
 import json
 import os
@@ -94,6 +95,8 @@ class Checkpoint:
     def vocab_size(self) -> int:
         """The number of ids that may be emitted: the output layer's rows without its padding."""
         rows = self._text_setting("vocab_size")
+        if rows is None:
+            rows = self._implied_rows()
         if type(rows) is not int or rows < 1:
             raise self.files.error(f"vocab_size in {CONFIG} must be a positive integer: {rows!r}")
         if self.tokenizer is None:
@@ -121,6 +124,16 @@ class Checkpoint:
         tensors = {name: self.weights.digest(name) for name in self.weights}
         content = [config, tensors, self.vocab_size, self.eos_token_ids]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+    def _implied_rows(self) -> Any:
+        """Asks transformers for a `vocab_size` that is left at its default, or has another name."""
+        from transformers import CONFIG_MAPPING
+
+        try:
+            config = CONFIG_MAPPING[self.config["model_type"]].from_dict(copy.deepcopy(self.config))
+            return config.get_text_config(decoder=True).vocab_size
+        except Exception:  # Each config class checks its values in its own way.
+            return None
 
     def _text_setting(self, key: str) -> Any:
         """Reads a setting that a multimodal model keeps in its `text_config`."""

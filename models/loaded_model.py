@@ -35,6 +35,8 @@ class LoadedModel(Checkpoint):
         self.name = getattr(self.model, "name_or_path", "") or type(self.model).__name__
         self.files = _NoFiles(self.name)
         self.trust_remote_code = trust_remote_code
+        if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+            raise self.files.error("its PEFT adapter adds virtual tokens, which cannot be kept")
         if not hasattr(self.model, "get_output_embeddings"):
             raise self.files.error("it is not a transformers model; wrap it in a ModelEngine")
         if self.model.get_output_embeddings() is None:

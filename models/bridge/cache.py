@@ -1,15 +1,21 @@
 """Shows several sequences' own states to a transformers model as one padded batch."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from specstep.models.bridge.state import Memory, Row, Snapshots, Tape
+from specstep.models.bridge.state import Memory, MemoryKey, Row, SequenceState, Snapshots, Tape
 
 _M = TypeVar("_M", bound=Memory)
+
+
+def key_and_value_bytes(state: SequenceState) -> int:
+    """Returns what a token adds to a state. A convolution keeps only its last few inputs."""
+    tapes = (tape for key, tape in state.memories.items() if key[0] in ("keys", "values"))
+    return sum(cast(Tape, tape).token_bytes for tape in tapes)
 
 
 class BatchCache(DynamicCache):
@@ -22,6 +28,7 @@ class BatchCache(DynamicCache):
         config: The model's.
         scans_from_zero: The model's scan over several tokens ignores the state before them, so
             it must be asked for the state after every token, which makes it step through them.
+        has_windows: The model applies the windows that its config names. If not, all keys stay.
 
     Attributes:
         rows: The sequences of the pass that is running.
@@ -29,7 +36,7 @@ class BatchCache(DynamicCache):
         width: The most new tokens that any has.
     """
 
-    def __init__(self, config: Any, *, scans_from_zero: bool) -> None:
+    def __init__(self, config: Any, *, scans_from_zero: bool, has_windows: bool) -> None:
         super().__init__(config=config)
         self.rows: Sequence[Row] = ()
         self.past = self.width = 0
@@ -37,7 +44,7 @@ class BatchCache(DynamicCache):
         self._reaches = {
             index: layer.sliding_window - 1
             for index, layer in enumerate(self.layers)
-            if hasattr(layer, "sliding_window")
+            if has_windows and hasattr(layer, "sliding_window")
         }
 
     def show(self, rows: Sequence[Row]) -> None:
@@ -46,7 +53,7 @@ class BatchCache(DynamicCache):
         self.past = max((row.state.length for row in rows), default=0)
         self.width = max((len(row.tokens) for row in rows), default=0)
 
-    def memories(self, key: Hashable, make: Callable[[], _M]) -> list[_M]:
+    def memories(self, key: MemoryKey, make: Callable[[], _M]) -> list[_M]:
         """Returns each row's memory of one kind and layer."""
         for row in self.rows:
             if key not in row.state.memories:
@@ -126,7 +133,7 @@ class BatchCache(DynamicCache):
                 own.after[row.state.length + count] = states[count - self.width - 1][index].clone()
         return states[-1]
 
-    def _extend(self, key: Hashable, new: Tensor, reach: int | None, visible: int) -> Tensor:
+    def _extend(self, key: MemoryKey, new: Tensor, reach: int | None, visible: int) -> Tensor:
         """Records `[batch, ..., width, features]`, and returns it after `visible` past rows."""
         tapes = self.memories(key, lambda: Tape(reach))
         if len(tapes) == 1:

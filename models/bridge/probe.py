@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from specstep.core.feed import Feed
+from specstep.models.bridge.cache import key_and_value_bytes
 from specstep.models.bridge.runner import Mode, Runner
-from specstep.models.bridge.state import SequenceState, Tape
+from specstep.models.bridge.state import SequenceState
 
 PROBE_LENGTH = 8
 
@@ -42,8 +43,7 @@ def choose_mode(runner: Runner, tolerance: float) -> int:
             _log.debug("the model cannot run so that %s: %r", mode.value, failure)
             continue
         if error <= tolerance:
-            memories = states[0].memories.values()
-            return sum(memory.token_bytes for memory in memories if isinstance(memory, Tape))
+            return key_and_value_bytes(states[0])
     runner.mode = Mode.UNCACHED
     return 0
 

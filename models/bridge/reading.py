@@ -1,18 +1,19 @@
 """Gets a transformers model that is ours to change, or says why there is none."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.utils import logging
 
 from specstep.models.checkpoint import Checkpoint
 from specstep.models.files import one_line
 from specstep.models.loaded_model import LoadedModel
-from specstep.models.weights import FLOAT_DTYPES
+from specstep.models.weights import FLOAT_DTYPES, INDEX_FILE, SINGLE_FILE
 
 _LIMIT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _NO_LIMIT = 2**20
@@ -67,9 +68,12 @@ def _refusal(checkpoint: Checkpoint) -> str | None:
         return "it is a masked language model; only causal language models can run"
     if config.get("quantization_config"):
         return 'its weights are stored quantised; use the original ones with quantization="int8"'
-    if isinstance(checkpoint, LoadedModel) or (
-        checkpoint.trust_remote_code and "auto_map" in config
-    ):
+    if isinstance(checkpoint, LoadedModel):
+        return None
+    # transformers would read that file even if it is pickled.
+    if (named := config.get("transformers_weights")) not in (None, SINGLE_FILE, INDEX_FILE):
+        return f"its config takes the weights from {named!r}; only {SINGLE_FILE} or shards are read"
+    if checkpoint.trust_remote_code and "auto_map" in config:
         return None
     is_known = isinstance(family, str) and family in CONFIG_MAPPING
     if not is_known and "auto_map" in config:
@@ -115,7 +119,24 @@ def _from_files(checkpoint: Checkpoint) -> Any:
         raise files.error(
             f"{name} has the shape {list(stored)}, but config.json implies {list(implied)}"
         )
+    _restore_float32(model, weights)
     return model
+
+
+def _restore_float32(model: Any, weights: Mapping[str, Tensor]) -> None:
+    """Undoes the rounding of what a 16-bit checkpoint stores in float32, such as decay rates."""
+    loaded = {_ending(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
+    for name, stored in weights.items():
+        own = loaded.get(_ending(name), stored)
+        is_narrowed = stored.dtype == torch.float32 != own.dtype
+        if is_narrowed and torch.equal(own, stored.to(own.dtype)):
+            own.data = stored
+
+
+def _ending(name: str) -> str:
+    """Drops the start of a tensor's name, up to any layer number, since loading may rename it."""
+    parts = name.split(".")
+    return ".".join(parts[next((i for i, part in enumerate(parts) if part.isdigit()), -2) :])
 
 
 def _twin(checkpoint: Any) -> Any:

@@ -12,9 +12,11 @@ from torch import Tensor
 from specstep.core.feed import Feed
 from specstep.models.bridge.cache import BatchCache
 from specstep.models.bridge.mamba2 import install_scan
+from specstep.models.bridge.reading import context_limit
 from specstep.models.bridge.state import Row, SequenceState
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 # A pass has about this many rows of arithmetic to spare while it reads the weights.
 _FREE_ROWS = 12
 _SHORT_PAST = 1023
@@ -42,6 +44,7 @@ class Runner:
         self.mode = Mode.SINGLY if reads_padded_length else Mode.BATCHED
         self.vocab_size = vocab_size
         self._model, self._device = model, device
+        self._limit = context_limit(model.config)
         self._arguments = inspect.signature(model.forward).parameters
         self._cache: BatchCache | None = None
 
@@ -76,12 +79,18 @@ class Runner:
             # Pasts within a factor of four, so that one long one cannot multiply the cache.
             scale = (max(rows[index].state.length, _SHORT_PAST).bit_length() + 1) // 2
             group = groups.setdefault(scale, [])
-            padding = sum(len(rows[index].tokens) - len(rows[other].tokens) for other in group)
-            if group and (self.mode is Mode.SINGLY or padding > _FREE_ROWS + len(group)):
+            if group and not self._may_join([rows[other] for other in group], rows[index]):
                 yield group
                 group = groups[scale] = []
             group.append(index)
         yield from groups.values()
+
+    def _may_join(self, group: list[Row], widest: Row) -> bool:
+        width = len(widest.tokens)
+        padding = sum(width - len(row.tokens) for row in group)
+        # Some models' masks and biases end at the context limit, and padding counts towards it.
+        fits = max(row.state.length for row in group) + width <= self._limit
+        return self.mode is Mode.BATCHED and fits and padding <= _FREE_ROWS + len(group)
 
     def _pass(self, rows: list[Row]) -> list[Tensor]:
         if self._cache is None:
@@ -124,7 +133,9 @@ class Runner:
         for source in sources:
             install_scan(source)
         has_mamba1 = any(hasattr(source, "mamba_selective_scan") for source in sources)
-        return BatchCache(self._model.config, scans_from_zero=has_mamba1)
+        # A config can name a window that the model's code never reads, as converted ones do.
+        has_windows = any(hasattr(sys.modules.get(n), m) for n in names for m in _WINDOW_MASKS)
+        return BatchCache(self._model.config, scans_from_zero=has_mamba1, has_windows=has_windows)
 
     @torch.no_grad()
     def _call(self, ids: list[list[int]], num_logits: int, **arguments: Any) -> Tensor:

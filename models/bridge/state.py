@@ -1,12 +1,13 @@
 """What a model remembers of one sequence, in forms that can forget its last tokens."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from torch import Tensor
 
 _SPARE_ROWS = 32
+
+MemoryKey: TypeAlias = tuple[str | int, ...]
 
 
 class Memory(Protocol):
@@ -96,7 +97,7 @@ class SequenceState:
 
     length: int = 0
     settled: int = 0
-    memories: dict[Hashable, Memory] = field(default_factory=dict)
+    memories: dict[MemoryKey, Memory] = field(default_factory=dict)
 
     def settle(self, length: int) -> None:
         """Takes the first `length` tokens as final."""

@@ -1,15 +1,17 @@
 import copy
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from specstep import LLM, SamplingParams
 from specstep.core.errors import ModelLoadError, RequestError
 from specstep.core.feed import Feed
+from specstep.models import memory
 from specstep.models.bridge.packing import PackedMatrix
 from specstep.models.bridge.runner import Mode
 from support.families import cache_free_logits, save_model, tiny_model
@@ -95,6 +97,37 @@ def test_short_requests_are_not_padded_to_a_very_long_one():
     assert sorted(sizes) == [1, 2]
 
 
+def test_a_window_that_only_the_config_names_hides_no_keys():
+    model = tiny_model("llama", sliding_window=12)
+    engine = Recorded(engine_for(model))
+    for length in (30, 31):
+        engine.forward([Feed(0, TOKENS, length)])
+    engine.assert_matches(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mpt", {"max_seq_len": 32}),
+        ("gpt_neo", {"max_position_embeddings": 32, "attention_types": [[["global"], 2]]}),
+    ],
+)
+def test_padding_never_takes_a_pass_beyond_the_context_limit(family, settings):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = tiny_model(family, **sizes, **settings)
+    engine = Recorded(engine_for(model))
+    engine.forward([Feed(0, TOKENS, 30), Feed(1, TOKENS, 3)])
+    engine.forward([Feed(0, TOKENS, 31), Feed(1, TOKENS, 4, TOKENS[4:8], 5)])
+    assert engine.runner.mode is Mode.BATCHED
+    engine.assert_matches(model)
+
+
+def test_a_convolutions_inputs_do_not_count_against_the_context(monkeypatch):
+    monkeypatch.setattr(memory, "available_bytes", lambda device: 100_000)
+    # One attention layer keeps 2 heads of 8 keys and values: 128 bytes a token.
+    assert engine_for(tiny_model("nemotron_h")).max_seq_len == 272
+
+
 def test_a_model_that_ignores_padding_runs_each_request_alone():
     model = tiny_model("gpt2")
     model.register_forward_pre_hook(
@@ -163,6 +196,10 @@ def test_objects_that_cannot_run_are_refused():
     assert "not a transformers model" in refusal(torch.nn.Linear(2, 2))
     assert "no output layer" in refusal(model.transformer)
     assert "a model object" in refusal(model, backend="native")
+    prefix_tuned = torch.nn.Identity()
+    prefix_tuned.get_base_model = lambda: model
+    prefix_tuned.active_peft_config = SimpleNamespace(is_prompt_learning=True)
+    assert "virtual tokens" in refusal(prefix_tuned)
     assert "not in memory" in refusal(model.to("meta"))
     with pytest.raises(ValueError, match="tokenizer"):
         LLM(model, tokenizer=3)
@@ -204,6 +241,30 @@ def test_pickled_weights_are_never_read(gpt2):
     torch.save(load_file(gpt2 / "model.safetensors"), gpt2 / "pytorch_model.bin")
     (gpt2 / "model.safetensors").unlink()
     assert "pickled" in refusal(gpt2)
+
+
+def test_a_config_cannot_redirect_loading_to_a_pickle(gpt2):
+    torch.save(load_file(gpt2 / "model.safetensors"), gpt2 / "adapter_model.bin")
+    edit_config(gpt2, transformers_weights="adapter_model.bin")
+    assert "takes the weights from 'adapter_model.bin'" in refusal(gpt2)
+
+
+def test_a_vocabulary_size_that_is_left_at_its_default_is_found(tmp_path):
+    folder = save_model(tiny_model("gpt2", vocab_size=50257), tmp_path)
+    config = json.loads((folder / "config.json").read_text())
+    del config["vocab_size"]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert engine_for(folder).vocab_size == 258
+
+
+def test_float32_tensors_among_narrower_ones_are_not_rounded(tmp_path):
+    model = tiny_model("nemotron_h")
+    path = save_model(model, tmp_path) / "model.safetensors"
+    mixed = {name: t.bfloat16() if t.dim() > 1 else t for name, t in load_file(path).items()}
+    save_file(mixed, path, {"format": "pt"})
+    engine = Recorded(engine_for(tmp_path))
+    engine.forward([Feed(0, TOKENS, 40)])
+    engine.assert_matches(type(model).from_pretrained(tmp_path, dtype=torch.float32))
 
 
 def test_weights_are_not_rounded_to_the_type_that_the_config_names(gpt2):
