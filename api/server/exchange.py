@@ -170,7 +170,7 @@ class Exchange(Response):
         headers |= {"x-request-id": answer.id, "cache-control": "no-cache"}
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         self._has_begun = True
-        await self._send_in_time({"type": "http.response.start", "status": 200, "headers": raw})
+        await self._deliver({"type": "http.response.start", "status": 200, "headers": raw})
 
     async def _write(self, data: bytes, *, is_last: bool = False) -> None:
         """Sends in slices, so that what a slow client has not taken is not buffered again."""
@@ -178,13 +178,12 @@ class Exchange(Response):
             end = start + _SLICE_BYTES
             has_more = end < len(data) or not is_last
             message = {"type": "http.response.body", "body": data[start:end], "more_body": has_more}
-            await self._send_in_time(message)
+            await self._deliver(message)
 
-    async def _send_in_time(self, message: Message) -> None:
+    async def _deliver(self, message: Message) -> None:
         try:
-            async with asyncio.timeout(self._service.limits.client_timeout):
-                await self._send(message)
-        except OSError:  # A timeout is one too.
+            await self._send(message)
+        except OSError:
             raise ClientDisconnect from None
 
 

@@ -1,22 +1,29 @@
 """Runs the server: the engine on the calling thread, and HTTP on another."""
 
+import contextlib
 import gc
+import resource
 import signal
 import socket
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import uvicorn
 
 from specstep.core.errors import SpecstepError
 from specstep.server.app import create_app
+from specstep.server.connection import Connection
 from specstep.server.exchange import Service
 
 # A dead engine goes on answering for this long, so that its clients and monitors learn the cause.
 _LINGER_SECONDS = 2.0
 # Longer than clients keep an idle connection, so that none sends on one as it is being closed.
 _KEEP_ALIVE_SECONDS = 75
+# The usual limit of 1,024 would run out before the queue is full.
+_OPEN_FILES = 65536
 
 
 def serve(
@@ -35,8 +42,11 @@ def serve(
     Raises:
         SpecstepError: The engine or the HTTP server has died.
     """
+    _allow_more_open_files()
+    connection: Any = partial(Connection, client_timeout=service.limits.client_timeout)
     config = uvicorn.Config(
         create_app(service, api_key),
+        http=connection,
         log_config=None,
         access_log=access_log,
         lifespan="off",
@@ -67,3 +77,9 @@ def serve(
         server.should_exit = server.force_exit = True
         http.join()
         service.workers.shutdown(cancel_futures=True)
+
+
+def _allow_more_open_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS allows fewer than its hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))

@@ -1,3 +1,4 @@
+import resource
 import signal
 import socket
 import sys
@@ -86,8 +87,11 @@ def test_a_failed_step_is_survived_and_a_dead_engine_is_reported(pair):
         assert "error: the engine has died" in server.log
 
 
-def test_a_second_signal_does_not_wait(pair):
-    with start_server(pair) as server, server.send(TEXT, ENDLESS | {"n": 128}):
+def test_it_lifts_a_low_limit_on_files_and_a_second_signal_does_not_wait(pair):
+    command = ("sh", "-c", 'ulimit -Sn 256; exec "$@"', "sh", sys.executable, "-m", "specstep")
+    with start_server(pair, command=command) as server, server.send(TEXT, ENDLESS | {"n": 128}):
+        soft, hard = server.process.rlimit(resource.RLIMIT_NOFILE)
+        assert soft == min(hard, 65536)
         wait_for(lambda: server.metrics()["num_requests_running"])
         server.process.terminate()
         server.process.send_signal(signal.SIGINT)
