@@ -9,8 +9,13 @@ MAX_MESSAGES = 8192
 MAX_STOP_STRINGS = 64
 MAX_BAD_WORDS = 256
 MAX_STRING_CHARACTERS = 1024
+# Over all choices, since each encodes the words for itself.
+MAX_BAD_WORD_CHARACTERS = 2**16
 MAX_STOP_TOKEN_IDS = 1024
 MAX_TOP_LOGPROBS = 20
+# With these, no options can push a logit past the largest float.
+MAX_PENALTY = 2
+MAX_BIAS = 10**6
 # Each takes a few hundred bytes until its answer has been sent.
 MAX_LOGPROB_ENTRIES = 2**21
 # In bodies of the largest size.
@@ -24,7 +29,7 @@ class Limits:
     Attributes:
         max_body_bytes: The size of a request's body.
         max_queue: The choices that may wait beside a full batch.
-        client_timeout: Seconds in which a client must send its body, or take more of its answer.
+        client_timeout: Seconds for a client to send its headers, to send its body, or to read on.
     """
 
     max_body_bytes: int

@@ -16,7 +16,7 @@ Body = ChatBody | CompletionBody
 
 _SAME_IN_THE_LIBRARY = (
     "n temperature top_p top_k min_p seed presence_penalty frequency_penalty repetition_penalty "
-    "min_tokens ignore_eos stop_token_ids allowed_token_ids bad_words logprobs_mode draft_len"
+    "min_tokens ignore_eos stop_token_ids bad_words logprobs_mode draft_len"
 )
 
 
@@ -46,6 +46,7 @@ def make_order(llm: LLM, body: Body) -> Order:
             message = f"the number of prompts times n must be from 1 to {limits.MAX_CHOICES}"
             raise ApiError(400, message, param="prompt")
         params = _sampling_params(llm, body)
+        _check_bias_and_bad_words(params, len(prompts) * body.n)
         create = llm._builder.create
         jobs = [create(one, params, streams=True, cache_salt=body.cache_salt) for one in prompts]
     except ValueError as error:
@@ -93,6 +94,8 @@ def _sampling_params(llm: LLM, body: Body) -> SamplingParams:
         # The pass that scores a prompt always gives a token, which the answer then leaves out.
         max_tokens=1 if max_tokens == 0 else max_tokens,
         stop=list(filter(None, stop)),
+        # Without repeats the vocabulary bounds this list, which the engine reads for each choice.
+        allowed_token_ids=body.allowed_token_ids and sorted(set(body.allowed_token_ids)),
         logit_bias={_token_id(key): bias for key, bias in (body.logit_bias or {}).items()},
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
@@ -122,6 +125,9 @@ def _guide(body: Body) -> GuidedDecodingParams | None:
         if (value := getattr(body, f"guided_{name}")) is not None:
             guides.append(GuidedDecodingParams(**{name: value}))
     form = body.response_format
+    if form and form.json_schema and form.type != "json_schema":
+        message = f"response_format of type {form.type!r} takes no json_schema"
+        raise ApiError(400, message, param="response_format")
     if form and form.type == "json_object":
         guides.append(GuidedDecodingParams(json_object=True))
     elif form and form.type == "json_schema":
@@ -136,6 +142,18 @@ def _guide(body: Body) -> GuidedDecodingParams | None:
 
 def _from_guide(guide: Guide) -> GuidedDecodingParams:
     return GuidedDecodingParams(**guide.model_dump(by_alias=True))
+
+
+def _check_bias_and_bad_words(params: SamplingParams, num_choices: int) -> None:
+    if max((params.logit_bias or {}).values(), default=0) > limits.MAX_BIAS:
+        message = f"each value of logit_bias must be at most {limits.MAX_BIAS}"
+        raise ApiError(400, message, param="logit_bias")
+    if num_choices * sum(map(len, params.bad_words or ())) > limits.MAX_BAD_WORD_CHARACTERS:
+        message = (
+            "the characters of bad_words times the number of choices must be at most "
+            f"{limits.MAX_BAD_WORD_CHARACTERS}"
+        )
+        raise ApiError(400, message, param="bad_words")
 
 
 def _check_logprob_entries(jobs: list[Job], params: SamplingParams, max_seq_len: int) -> None:

@@ -17,6 +17,7 @@ List = Annotated[list[T], Field(fail_fast=True)]
 TokenId = Annotated[int, Field(ge=0)]
 ShortText = Annotated[str, Field(max_length=limits.MAX_STRING_CHARACTERS)]
 TopCount = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
+Penalty = Annotated[float, Field(ge=-limits.MAX_PENALTY, le=limits.MAX_PENALTY)]
 Schema = dict[str, Any]
 
 _ANY = None
@@ -132,8 +133,8 @@ class GenerationBody(_Object):
     top_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = None
     stop: ShortText | Annotated[List[ShortText], Field(max_length=limits.MAX_STOP_STRINGS)] = []
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     logit_bias: dict[str, Any] | None = Field(None, description="From token id to a number.")
     prediction: Prediction | None = None
     response_format: ResponseFormat | None = None

@@ -52,6 +52,9 @@ def deep_schema(depth):
         (lambda: {"stop": ["x"] * 65}, "at most 64"),
         (lambda: {"stop": "x" * 1025}, "at most 1024"),
         (lambda: {"bad_words": ["x"] * 257}, "at most 256"),
+        (lambda: {"bad_words": ["x" * 1024] * 256, "n": 128}, "at most 65536"),
+        (lambda: {"frequency_penalty": -2e38}, "frequency_penalty: "),
+        (lambda: {"logit_bias": {"120": 2e38}, "repetition_penalty": 0.1}, "logit_bias"),
         (lambda: {"logprobs": 21}, "logprobs: "),
         (lambda: {"n": 128, "logprobs": 20, "max_tokens": 2000}, "could hold"),
     ],
@@ -69,6 +72,18 @@ def test_requests_at_the_limits_are_served(server):
     status, answer = server.call(TEXT, body | {"ignore_eos": True})
     assert (status, answer["choices"][0]["finish_reason"]) == (200, "length")
     assert len(server.call(TEXT, {"prompt": "x", "n": 128, "max_tokens": 1})[1]["choices"]) == 128
+
+
+def test_repeated_token_ids_do_not_hold_up_the_engine(server):
+    with capped(server):
+        body = {"prompt": "x", "n": 128, "max_tokens": 1, "allowed_token_ids": [97] * MIB}
+        assert {choice["text"] for choice in server.call(TEXT, body)[1]["choices"]} == {"a"}
+
+
+def test_the_most_extreme_options_together_overflow_nothing(server):
+    body = {"prompt": "x", "logit_bias": {"120": 10**6}, "frequency_penalty": -2, "logprobs": 1}
+    status, answer = server.call(TEXT, body | {"repetition_penalty": 1e-300, "temperature": 1e-300})
+    assert (status, answer["choices"][0]["text"]) == (200, "x" * 16)
 
 
 def test_a_large_body_is_refused_with_or_without_its_length(server):
@@ -96,6 +111,20 @@ def test_slow_clients_stall_nobody_and_are_dropped(server):
         assert sender.recv(12) == b"HTTP/1.1 408"
         wait_for(lambda: server.metrics()["http_requests_total"] == before + 3)
         assert server.becomes_idle()
+
+
+def test_a_client_that_falls_silent_loses_its_connection(server):
+    large = {"prompt": "x" * 1000, "prompt_logprobs": 20, "n": 6, "max_tokens": 1}
+    with (
+        raw_request(server, json.dumps(large).encode()) as reader,
+        socket.create_connection((HOST, server.port)) as mute,
+        server.send("/health") as returning,
+    ):
+        returning.getresponse().read()
+        returning.sock.sendall(b"GET /hea")
+        addresses = {client.getsockname() for client in (reader, mute, returning.sock)}
+        wait_for(lambda: not addresses & {c.raddr for c in server.process.net_connections()})
+    assert server.becomes_idle()
 
 
 def test_a_full_queue_answers_429_and_empties_when_its_clients_leave(server):

@@ -149,6 +149,7 @@ def test_harmless_defaults_are_accepted(server):
         (CHAT, {"messages": [{"role": "user", "content": [{"image_url": {}}]}]}, "image_url"),
         (CHAT, {"messages": [{"role": "user", "content": 1}]}, "messages[0].content:"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "json_schema"),
+        (CHAT, {"response_format": {"type": "json_object", "json_schema": {}}}, "json_schema"),
         (TEXT, {"best_of": 3}, "best_of"),
         (TEXT, {"suffix": "end"}, "suffix"),
         (TEXT, {"prompt": [999]}, "999"),
