@@ -174,7 +174,8 @@ class LockstepDriver(Driver):
             jobs = [offered[places[rank]] for places in matches]
         if matches and any(report.offers is None for report in reports):
             self._has_followers = True
-            jobs = self._send_to_followers(jobs)
+            # One by one, so that the time-out is not for compiling all their grammars together.
+            jobs = [self._send_to_followers(job) for job in jobs]
         for job, places in zip(jobs, matches, strict=True):
             if job is not None:
                 self._offers.pop(job, None)
@@ -184,27 +185,26 @@ class LockstepDriver(Driver):
         self._abort_now(aborts)
         return bool(matches or aborts)
 
-    def _send_to_followers(self, jobs: list[Job | None]) -> list[Job | None]:
-        """Builds rank 0's jobs where they are missing. One that fails anywhere fails everywhere."""
-        jobs, errors = list(jobs), {}
-        packed: list[bytes] = [b""] * len(jobs)
-        for index, job in enumerate(jobs if self.group.rank == 0 else ()):
-            try:
-                packed[index] = pack(_UNSENDABLE, job and job.submission)
-            except RequestError as error:
-                errors[index] = str(error)
-        for index, data in enumerate(self.group.broadcast(packed)):
-            try:
-                if data and self._is_follower:
-                    jobs[index] = self._builder.build(pickle.loads(data), streams=False)
-            except Exception as error:  # Unpickling runs the user's imports.
-                errors[index] = describe_unsendable(_UNSENDABLE, error)
-        for failed in self.group.all_gather(errors):
-            for index, cause in failed.items():
-                if job := jobs[index]:
-                    self._end_job(job, cause)
-                jobs[index] = None
-        return jobs
+    def _send_to_followers(self, job: Job | None) -> Job | None:
+        """Builds rank 0's job where it is missing. One that fails anywhere fails everywhere."""
+        data, failure = b"", None
+        try:
+            if job and self.group.rank == 0:
+                data = pack(_UNSENDABLE, job.submission)
+        except RequestError as error:
+            failure = str(error)
+        data = self.group.broadcast(data)
+        try:
+            if data and self._is_follower:
+                job = self._builder.build(pickle.loads(data), streams=False)
+        except RequestError as error:
+            failure = str(error)
+        except Exception as error:  # Unpickling runs the user's imports.
+            failure = describe_unsendable(_UNSENDABLE, error)
+        cause = next(filter(None, self.group.all_gather(failure)), None)
+        if job and cause:
+            self._end_job(job, cause)
+        return None if cause else job
 
     def _end_all_jobs(self, cause: str | None) -> None:
         with self._changed:

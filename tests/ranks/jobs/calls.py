@@ -99,6 +99,16 @@ def check_followers_run_and_abort_what_rank_0_gets():
         assert is_idle(llm)
 
 
+def check_a_follower_may_take_longer_than_the_time_out_over_many_jobs():
+    with mock.patch.dict(os.environ, SPECSTEP_RANK_TIMEOUT="2"), load(None) as llm:
+        if RANK:
+            build = llm._builder.build
+            llm._builder.build = lambda *a, **k: time.sleep(0.6) or build(*a, **k)
+            llm._driver.follow()
+        else:
+            assert visible(llm.generate(CLIENTS, GREEDY)) == SOLO
+
+
 def check_two_llms_run_side_by_side():
     with load() as first, load("ngram") as second, ThreadPoolExecutor(2) as pool:
         for results in pool.map(lambda llm: llm.generate(CLIENTS, GREEDY), (first, second)):
