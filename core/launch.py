@@ -12,6 +12,8 @@ _VARIABLES = (
     ("PMI_RANK", "PMI_SIZE"),
     ("PMIX_RANK", "SLURM_STEP_NUM_TASKS"),
 )
+# How much later than another rank 0 may come to the same error.
+_LAG_SECONDS = 3
 
 
 def launched_rank() -> int:
@@ -24,13 +26,26 @@ def launched_size() -> int:
     return _place()[1]
 
 
+def leaves_error_to_rank_0() -> bool:
+    """Says whether this rank should fail in silence, because rank 0 reports the cause.
+
+    Once MPI has started, rank 0 is told of every failure. Before that, it most likely meets the
+    same error and ends the job, so this call gives it the time to.
+    """
+    if launched_rank() == 0:
+        return False
+    if _has_started_mpi():
+        return True
+    time.sleep(_LAG_SECONDS)
+    return False
+
+
 def end_unstarted_job(status: int) -> None:
     """Has `mpirun` end the other ranks, if this one is about to fail before it has started MPI.
 
     MPICH's `mpirun` overlooks such an exit, and the others would wait for this rank in `MPI_Init`.
     """
-    mpi = sys.modules.get("mpi4py.MPI")
-    if launched_size() == 1 or (mpi and mpi.Is_initialized()):
+    if launched_size() == 1 or _has_started_mpi():
         return
     with contextlib.suppress(KeyError, OSError, ValueError):  # Other launchers notice themselves.
         descriptor = int(os.environ["PMI_FD"])
@@ -45,6 +60,11 @@ def let_output_out() -> None:
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
     time.sleep(0.2)
+
+
+def _has_started_mpi() -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return bool(mpi and mpi.Is_initialized())
 
 
 def _place() -> tuple[int, int]:

@@ -13,7 +13,7 @@ from specstep.cli.generate import generate
 from specstep.cli.options import expand_groups
 from specstep.cli.serve import serve
 from specstep.cli.terminal import say
-from specstep.core.launch import end_unstarted_job
+from specstep.core.launch import end_unstarted_job, leaves_error_to_rank_0
 
 DEBUG_VARIABLE = "SPECSTEP_DEBUG"
 
@@ -38,7 +38,8 @@ def main() -> None:
     except Exception as error:
         if os.environ.get(DEBUG_VARIABLE):
             raise
-        say(f"error: {_describe(error)}", every_rank=True)
+        if not leaves_error_to_rank_0():
+            say(f"error: {_describe(error)}", every_rank=True)
         status = getattr(error, "exit_code", 1)
         end_unstarted_job(status)
     sys.exit(status)

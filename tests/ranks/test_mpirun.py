@@ -59,6 +59,18 @@ def test_the_command_line_prints_once_and_fails_without_hanging(models, tmp_path
     assert len(json.loads(done.stdout)["token_ids"]) == 3
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(("--max-tokens", "many"), "--max-tokens"), (("--model", "/no/such/model"), "no such folder")],
+    ids=["before MPI starts", "after"],
+)
+def test_the_command_line_reports_an_error_once(flags, cause):
+    command = (TESTS.parent / "api" / "__main__.py", "generate", "a", *flags)
+    done = run_job(*command, ranks=2, timeout=60, PYTHONSAFEPATH="1")
+    [line] = [line for line in done.stderr.splitlines() if line.startswith("error: ")]
+    assert done.returncode and cause in line
+
+
 @pytest.mark.real_model
 def test_a_real_model_equals_one_rank():
     assert_checks_pass("real_model.py", "HuggingFaceTB/SmolLM2-135M-Instruct", ranks=2)
