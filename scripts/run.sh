@@ -22,8 +22,8 @@ install_cpu_torch() {
   if nvidia-smi -L >/dev/null 2>&1 || pip show -q torch 2>/dev/null; then return 0; fi
   local version
   version=$(pip index versions torch 2>/dev/null | grep -oE '[0-9.]+\+cpu' | sort -V | tail -n 1) || true
-  if [[ -n $version ]] && pip install -q --no-compile "torch>=2.11" "torch==$version"; then return 0; fi
-  pip install -q --no-compile --retries 1 "torch>=2.11" --index-url https://download.pytorch.org/whl/cpu ||
+  if [[ -n $version ]] && pip install -q "torch>=2.11" "torch==$version"; then return 0; fi
+  pip install -q --retries 1 "torch>=2.11" --index-url https://download.pytorch.org/whl/cpu ||
     echo "No CPU build of torch is to be had, so the default build follows."
 }
 
@@ -37,7 +37,7 @@ set_up() {
     "${PYTHON:-python3}" -m venv "$venv"
   fi
   install_cpu_torch
-  pip install -q --no-compile -e "$root[$extras]"
+  pip install -q -e "$root[$extras]"
 }
 
 sources=$(cd "$root" && find pyproject.toml setup.py ops/csrc -type f | sort | xargs cat | cksum)
