@@ -136,6 +136,7 @@ def _make_drafter(
         may_copy=may_copy,
         clock=time.perf_counter if settings.random_seed is None else None,
         communicator=communicator,
+        adds_alternates=getattr(engine, "runs_alternates", False),
     )
 
 

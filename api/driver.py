@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from specstep.core.errors import RankError, SpecstepError
+from specstep.core.request import LlmRequest
 from specstep.executor import PyExecutor
 from specstep.job import Job
 from specstep.ops.native import release_threads
@@ -151,8 +152,7 @@ class Driver:
             raise
         for request in requests:
             if request.is_finished:
-                # Its job may be kept for as long as a whole call takes, and these are megabytes.
-                request.py_target_probs = request.py_draft_logits = None
+                _drop_logits(request)
         self._publish(self._jobs[request.request_id] for request in requests)
 
     def _publish(self, jobs: Iterable[Job]) -> None:
@@ -162,6 +162,7 @@ class Driver:
                 self._background_jobs.discard(job)
                 for request in job.requests:
                     self._jobs.pop(request.request_id, None)
+                    _drop_logits(request)
 
     def _work(self) -> None:
         def is_done() -> bool:
@@ -176,6 +177,11 @@ class Driver:
                 if is_done():
                     self._background = None
                     return
+
+
+def _drop_logits(request: LlmRequest) -> None:
+    """They are megabytes, and an ended request may be kept for as long as a whole call takes."""
+    request.py_target_probs = request.py_draft_logits = None
 
 
 def _has_callers() -> bool:

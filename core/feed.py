@@ -2,8 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
+
+
+class Alternate(NamedTuple):
+    """Another guess at the token after the first `depth` drafts."""
+
+    depth: int
+    token: int
 
 
 @dataclass(slots=True)
@@ -21,6 +29,8 @@ class Feed:
         return_generation_logits: When no feed of a pass sets it, the caller needs only each
             row's likeliest token, and an engine may return those ids in place of logits.
         cache_salt: Sequences with the same salt may share cached prefixes; `None` shares nothing.
+        alternates: Each is run in place of its draft and is not cached. Their logits come after
+            those of all feeds. Only `LLM`'s own engine on a CPU is ever given any.
     """
 
     request_id: int
@@ -30,6 +40,7 @@ class Feed:
     num_logits: int = 1
     return_generation_logits: bool = True
     cache_salt: str | None = None
+    alternates: Sequence[Alternate] = ()
 
     @property
     def length(self) -> int:

@@ -1,13 +1,14 @@
 """A request's state, and the stop rules."""
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from specstep.core.errors import RequestError
-from specstep.core.feed import Feed
+from specstep.core.feed import Alternate, Feed
 from specstep.core.grammar import Grammar
 from specstep.core.results import (
     FinishReason,
@@ -42,6 +43,8 @@ class LlmRequest:
         py_draft_logits: `[k, vocab]` raw logits that the drafts were drawn from, or `None` for
             drafts that were not drawn.
         py_num_accepted_draft_tokens: The drafts that the last step kept.
+        alternates: Other guesses at this step's drafts, which `draft_len="auto"` adds.
+        took_alternate: Whether the last step kept one of them, after those drafts.
         max_drafts: The most drafts that a scheduler has room for in this step, if it says.
         context_chunk: The positions that this step runs, while a prompt is fed in chunks.
         finish_reason: `None` until the request ends.
@@ -87,6 +90,8 @@ class LlmRequest:
         self._verified_drafts: list[int] | Tensor | None = None
         self._target_probs: Tensor | Callable[[], Tensor] | None = None
         self.py_num_accepted_draft_tokens = 0
+        self.alternates: Sequence[Alternate] = ()
+        self.took_alternate = False
         self.py_result = PyResult(return_generation_logits)
         self.speculation = SpeculationStats()
         self.max_drafts: int | None = None
@@ -192,6 +197,7 @@ class LlmRequest:
             self.draft_tokens,
             self.num_logits,
             cache_salt=self.cache_salt,
+            alternates=self.alternates,
         )
 
     def room_for_drafts(self, max_seq_len: int = sys.maxsize) -> int:
@@ -204,7 +210,7 @@ class LlmRequest:
 
     def clear_drafts(self) -> None:
         """Forgets the drafts and their logits."""
-        self.draft_tokens, self.py_draft_logits = [], None
+        self.draft_tokens, self.py_draft_logits, self.alternates = [], None, ()
 
     def num_kept_of(self, drafts: list[int] | Tensor) -> int:
         """Counts what the last step kept of a drafter's own `drafts`; 0 if others replaced them."""
@@ -234,10 +240,29 @@ class LlmRequest:
             kept += 1
         self.py_result.logprobs.extend(logprobs[:kept])
         self.context_chunk = None
+        self.took_alternate = False
         self._verified_drafts = self.draft_tokens
         self.py_num_accepted_draft_tokens = min(kept, num_accepted)
         self.speculation += SpeculationStats(num_drafts, self.py_num_accepted_draft_tokens, 1)
         return kept
+
+    @contextmanager
+    def past_alternate(self) -> Iterator[None]:
+        """Makes a plain step within the block count as the end of the step before it.
+
+        That step's correction was one of its alternates, and so turns into an accepted draft.
+        """
+        drafts = self.draft_tokens, self.py_draft_logits, self.alternates
+        outcome = self._verified_drafts, self.py_num_accepted_draft_tokens, self._target_probs
+        length = len(self.tokens)
+        self.clear_drafts()
+        yield
+        self.draft_tokens, self.py_draft_logits, self.alternates = drafts
+        self._verified_drafts, self.py_num_accepted_draft_tokens, self._target_probs = outcome
+        if len(self.tokens) > length:
+            self.took_alternate = True
+            self.py_result.token_sources[-2:] = "accepted", "bonus"
+            self.speculation += SpeculationStats(accepted=1, steps=-1)
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
         """Ends the request, unless it has ended already."""

@@ -26,7 +26,7 @@ class SpeculationStats:
     """How well speculation went.
 
     Attributes:
-        drafted: Draft tokens that the target checked.
+        drafted: Draft tokens that the target checked. A draft and its alternates count as one.
         accepted: Those of them that are in the output.
         steps: Passes of the target that gave tokens, the prompt's included.
     """

@@ -11,6 +11,8 @@ _CONFIDENCE_GUESSES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 _MATCH_EDGES = (2, 3, 4, 6, 10, 20)
 _HISTORY_GUESSES = (0.15, 0.35, 0.5, 0.6, 0.75, 0.85, 0.92)
 _PREDICTION_GUESSES = (0.5, 0.7, 0.85, 0.9, 0.92, 0.95, 0.95)
+_SHARE_EDGES = (0.04, 0.08, 0.15, 0.25, 0.4, 0.6, 0.8)
+_SHARE_GUESSES = (0.02, 0.06, 0.11, 0.2, 0.3, 0.45, 0.6, 0.8)
 
 
 class Kind(NamedTuple):
@@ -35,6 +37,15 @@ def model_kind(confidence: float) -> Kind:
     """Classes a model's draft by the top probability of its row."""
     level = bisect(_CONFIDENCE_EDGES, confidence)
     return Kind("model", level, _CONFIDENCE_GUESSES[level])
+
+
+def alternate_kind(share: float) -> Kind:
+    """Classes an alternate by its share of the probability that the draft itself leaves.
+
+    Its chance is that of being the target's correction, if the draft is refused.
+    """
+    level = bisect(_SHARE_EDGES, share)
+    return Kind("alternate", level, _SHARE_GUESSES[level])
 
 
 def copy_kind(match_length: int, is_prediction: bool) -> Kind:

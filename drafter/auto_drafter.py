@@ -7,11 +7,19 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from specstep.core.communicator import Communicator, SingleRank
+from specstep.core.feed import Alternate
 from specstep.core.request import LlmRequest, ScheduledRequests
 from specstep.core.sampling_params import MAX_DRAFT_LEN
 from specstep.drafter.acceptance import UNDRAFTED, AcceptanceModel, Kind, copy_kind, model_kind
+from specstep.drafter.alternates import Candidate, find_candidates
 from specstep.drafter.base import Drafter
-from specstep.drafter.length_policy import Option, Plan, plan_lengths, worth_another_pass
+from specstep.drafter.length_policy import (
+    Option,
+    Plan,
+    plan_lengths,
+    worth_a_row,
+    worth_another_pass,
+)
 from specstep.drafter.model_drafter import ModelDrafter
 from specstep.drafter.ngram_drafter import Match, NGramDrafter
 from specstep.drafter.pass_cost import PassCost
@@ -28,6 +36,8 @@ _SURE_COPY = 0.8
 _CLEAR_GAIN = 1.4
 # How many more steps a request is taken to run, if its `max_tokens` allows.
 _STEPS_AHEAD = 64
+# An alternate is seldom likelier than this, so none is looked for while a row costs more.
+_GOOD_ALTERNATE = 0.3
 
 
 @dataclass(slots=True)
@@ -41,6 +51,8 @@ class _Choice:
     copies: bool = False
     kinds: list[Kind] = field(default_factory=list)
     survival: float = 1.0
+    refusals: list[float] = field(default_factory=list)  # Each draft's chance to be the first.
+    candidates: list[Candidate] = field(default_factory=list)
 
     @property
     def is_fixed(self) -> bool:
@@ -65,6 +77,7 @@ class AutoDrafter(Drafter):
         may_copy: Says whether a request may get n-gram drafts.
         clock: Times the passes. Without one the costs stay as guessed, and runs repeat exactly.
         communicator: Joins the ranks.
+        adds_alternates: Whether the target's engine runs alternates.
     """
 
     max_draft_len = MAX_DRAFT_LEN
@@ -78,6 +91,7 @@ class AutoDrafter(Drafter):
         may_copy: Callable[[LlmRequest], bool],
         clock: Callable[[], float] | None,
         communicator: Communicator | None = None,
+        adds_alternates: bool = False,
     ) -> None:
         self.model = model
         self._copier = NGramDrafter()
@@ -85,11 +99,12 @@ class AutoDrafter(Drafter):
         self._verify_cost, self._draft_cost = verify_cost, draft_cost
         self._clock = clock
         self._communicator = communicator or SingleRank()
+        self._adds_alternates = adds_alternates
         self._acceptance = AcceptanceModel()
         self._choices: dict[int, _Choice] = {}
         self._drafted_up_to: dict[int, int] = {}
         self._probe_seconds = 0.0
-        self._rows, self._speed, self._lap_start = 0, 0.0, 0.0
+        self._rows, self._repeated_rows, self._speed, self._lap_start = 0, 0, 0.0, 0.0
 
     def prepare_draft_tokens(self, scheduled: ScheduledRequests) -> None:
         """Sets `py_draft_tokens`, and `py_draft_logits` where the model drew them."""
@@ -99,6 +114,8 @@ class AutoDrafter(Drafter):
             len(request.context_chunk or request.tokens) for request in scheduled.context_requests
         )
         decisions = self._communicator.broadcast(self._decide(choices))
+        self._repeated_rows = sum(choice.request.took_alternate for choice in choices)
+        self._rows += self._repeated_rows
         copies = []
         for choice, (copying, length) in zip(choices, decisions, strict=True):
             choice.copies = copying
@@ -111,14 +128,18 @@ class AutoDrafter(Drafter):
         for request, tokens in copies:
             request.clear_drafts()
             request.draft_tokens, request.max_drafts = tokens, len(tokens)
+        if self._adds_alternates and any(length and not copying for copying, length in decisions):
+            chosen = self._communicator.broadcast(self._choose_alternates(choices))
+            for choice, alternates in zip(choices, chosen, strict=True):
+                choice.request.alternates = alternates
         self._lap()
 
     def learn(self, scheduled: ScheduledRequests) -> None:
         """Takes in the time and the outcome of the target's pass, straight after it."""
         seconds = self._lap()
         if self._clock and not scheduled.context_requests:
-            rows = sum(request.num_logits for request in scheduled.generation_requests)
-            self._verify_cost.record(rows, seconds)
+            rows = sum(r.num_logits + len(r.alternates) for r in scheduled.generation_requests)
+            self._verify_cost.record(rows + self._repeated_rows, seconds)
         for request_id, choice in self._choices.items():
             request = choice.request
             if choice.match:
@@ -133,6 +154,10 @@ class AutoDrafter(Drafter):
                 self._acceptance.record(request_id, [UNDRAFTED] * drafted, accepted)
                 if drafted:
                     self._drafted_up_to[request_id] = choice.start + min(accepted, drafted - 1)
+                for correction in request.tokens[choice.start + accepted :][:1]:
+                    for (depth, token), kind in choice.candidates:
+                        if depth == accepted:
+                            self._acceptance.record(request_id, [kind], token == correction)
 
     def free(self, request_id: int) -> None:
         """Drops all that is kept for a request."""
@@ -240,13 +265,31 @@ class AutoDrafter(Drafter):
         for request, confidence in zip(requests, confidences, strict=True):
             choice = self._choices[request.request_id]
             choice.kinds.append(model_kind(confidence))
-            choice.survival *= self._acceptance.chance(request.request_id, choice.kinds[-1])
+            chance = self._acceptance.chance(request.request_id, choice.kinds[-1])
+            choice.refusals.append(choice.survival * (1 - chance))
+            choice.survival *= chance
             gains.append(choice.survival * self._acceptance.chance(request.request_id, UNDRAFTED))
         worth = worth_another_pass(
             gains, self._rows, self._speed, self._verify_cost, self._draft_cost
         )
         fixed = [self._choices[request.request_id].is_fixed for request in requests]
         return self._communicator.broadcast(list(map(operator.or_, worth, fixed)))
+
+    def _choose_alternates(self, choices: list[_Choice]) -> list[list[Alternate]]:
+        """Fills the rows that are still cheap with each request's likeliest alternates."""
+        pricing = self._rows, self._speed, self._verify_cost
+        if worth_a_row([_GOOD_ALTERNATE], *pricing)[0]:
+            for choice in choices:
+                if choice.refusals and not choice.is_fixed:
+                    choice.candidates = find_candidates(choice.request)
+        gains = [
+            choice.refusals[alternate.depth]
+            * self._acceptance.chance(choice.request.request_id, kind)
+            for choice in choices
+            for alternate, kind in choice.candidates
+        ]
+        worth = iter(worth_a_row(gains, *pricing))
+        return [[each.alternate for each in choice.candidates if next(worth)] for choice in choices]
 
     def _record_pass(self, requests: list[LlmRequest], seconds: float) -> None:
         # A pass that catches up says little of the usual ones, but prices the next catch-up.

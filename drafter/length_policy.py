@@ -88,9 +88,22 @@ def worth_another_pass(
         verify: The seconds of a target pass, by rows.
         draft: The seconds of a draft pass, by rows.
     """
+    return _worth(gains, speed, lambda count: draft(count) + _added(verify, rows, count))
+
+
+def worth_a_row(gains: Sequence[float], rows: int, speed: float, verify: Cost) -> list[bool]:
+    """The same for tokens that cost nothing but their row in the target's pass."""
+    return _worth(gains, speed, lambda count: _added(verify, rows, count))
+
+
+def _added(verify: Cost, rows: int, count: int) -> float:
+    return max(verify(rows + count) - verify(rows), 0)
+
+
+def _worth(gains: Sequence[float], speed: float, price: Cost) -> list[bool]:
     order = sorted(range(len(gains)), key=lambda index: -gains[index])
     profits = [
-        gain - speed * (draft(count) + max(verify(rows + count) - verify(rows), 0))
+        gain - speed * price(count)
         for count, gain in enumerate(accumulate((gains[index] for index in order), initial=0.0))
     ]
     chosen = set(order[: profits.index(max(profits))])

@@ -12,6 +12,7 @@ from specstep.core.results import FinishReason
 from specstep.core.validation import check_int
 from specstep.drafter.auto_drafter import AutoDrafter
 from specstep.drafter.base import Drafter
+from specstep.executor.alternates import follow_alternates
 from specstep.executor.scheduler import Scheduler, SchedulerLimits
 from specstep.executor.stats import ExecutorStats
 from specstep.models.engine import ModelEngine
@@ -112,8 +113,12 @@ class PyExecutor:
             logits = self.engine.forward([request.feed() for request in requests])
             state = self.sampler.sample_async(scheduled, {"logits": logits})
             self.sampler.update_requests(state)
-            self._record(scheduled)
             self._forget_refused(requests)
+            follow_alternates(self.sampler, scheduled.generation_requests, logits)
+            self._record(scheduled)
+            for request in requests:
+                if request.is_finished:
+                    self._retire(request)
         except BaseException as error:
             for request in list(self.scheduler.running.values()):
                 self._end(request, "error", f"the step failed: {error!r}")
@@ -152,8 +157,6 @@ class PyExecutor:
         for request in requests:
             if not request.is_mid_prompt:
                 self.engine.truncate(request.request_id, len(request.tokens) - 1)
-            if request.is_finished:
-                self._retire(request)
 
     def _refuse_unschedulable(self) -> list[LlmRequest]:
         """Ends the next request if it finds no room with nothing running, since it never will."""

@@ -31,4 +31,5 @@ class ExecutorStats:
             if num_drafts := len(request.draft_tokens):
                 self.drafts += 1
                 self.drafted.update(range(num_drafts))
-                self.accepted.update(range(request.py_num_accepted_draft_tokens))
+                kept = request.py_num_accepted_draft_tokens + request.took_alternate
+                self.accepted.update(range(kept))

@@ -22,6 +22,7 @@ class Span(NamedTuple):
         unseen: `[k]` int64 drafts that follow them and are only on the device, if any.
         num_logits: How many of the last rows need logits.
         pages: The sequence's pages.
+        side_rows: The position and token of each side row. They need logits too.
     """
 
     start: int
@@ -29,10 +30,11 @@ class Span(NamedTuple):
     unseen: Tensor | None
     num_logits: int
     pages: "array[int]"
+    side_rows: Sequence[tuple[int, int]] = ()
 
     @property
     def num_rows(self) -> int:
-        """The number of tokens."""
+        """The number of consecutive tokens."""
         return len(self.known) + (0 if self.unseen is None else len(self.unseen))
 
     def cut(self, rows: int) -> tuple["Span", "Span"]:
@@ -43,12 +45,17 @@ class Span(NamedTuple):
         late_logits = min(self.num_logits, self.num_rows - rows)
         return (
             Span(self.start, self.known[:rows], early, self.num_logits - late_logits, self.pages),
-            Span(self.start + rows, self.known[rows:], late, late_logits, self.pages),
+            self._replace(
+                start=self.start + rows,
+                known=self.known[rows:],
+                unseen=late,
+                num_logits=late_logits,
+            ),
         )
 
 
 def group_spans(spans: Iterable[Span], max_rows: int) -> Iterator[list[Span]]:
-    """Packs spans in order into passes of at most `max_rows` rows, cutting them where needed."""
+    """Packs spans in order into passes of at most `max_rows` rows, not counting side rows."""
     group: list[Span] = []
     room = max_rows
     for span in spans:
@@ -81,12 +88,15 @@ def flatten_spans(
             unseen.append(span.unseen)
             unseen_rows.extend(range(len(token_ids), end))
             token_ids.extend([0] * len(span.unseen))
-        logit_rows.extend(range(end - span.num_logits, end))
         positions.extend(range(span.start, span.start + rows))
-        row_starts.append(end)
+        for position, token in span.side_rows:
+            positions.append(position)
+            token_ids.append(token)
+        logit_rows.extend(range(end - span.num_logits, len(positions)))
+        row_starts.append(len(positions))
         page_table.extend(span.pages)
         page_table.frombytes(bytes(page_table.itemsize * (table_width - len(span.pages))))
-        max_rows = max(max_rows, rows)
+        max_rows = max(max_rows, rows + len(span.side_rows))
 
     arrays = (token_ids, logit_rows, unseen_rows, positions, row_starts, page_table)
     ids, wanted, slots, at, starts, table = to_device(arrays, device)

@@ -39,6 +39,12 @@ def _check(engine: ModelEngine, feed: Feed) -> None:
     known = (
         feed.tokens[cached : feed.num_tokens] if drafts_on_device(feed) else feed.missing(cached)
     )
+    if feed.alternates:
+        if not getattr(engine, "runs_alternates", False):
+            raise ValueError("this engine cannot run alternates")
+        if not (feed.num_logits and all(0 <= a.depth < len(feed.drafts) for a in feed.alternates)):
+            raise ValueError(f"request {feed.request_id} has an alternate to no draft of this pass")
+        known = [*known, *(alternate.token for alternate in feed.alternates)]
     if known and not 0 <= min(known) <= max(known) < engine.vocab_size:
         token = next(token for token in known if not 0 <= token < engine.vocab_size)
         raise RequestError(

@@ -12,6 +12,8 @@ from specstep.models.decoder import Decoder
 from specstep.models.feed_checks import check_feeds, drafts_on_device
 from specstep.models.graphs import fastest_hidden_states
 from specstep.models.paged_cache import PagedCache
+from specstep.ops.cpu import CpuBackend
+from specstep.ops.reference import ReferenceBackend
 
 # Enough rows to keep the arithmetic busy; more would only add activations.
 _MAX_CPU_ROWS = 512
@@ -31,6 +33,7 @@ class NativeEngine:
         weight_bytes: The memory that this rank's weights hold.
         cache_tokens: The cache's capacity.
         max_rows: A pass with more rows than this runs in parts.
+        runs_alternates: Whether a feed may have `alternates`.
         run_decoder: `decoder.hidden_states`, or its CUDA graphs.
     """
 
@@ -45,6 +48,7 @@ class NativeEngine:
         self.weight_bytes = weight_bytes
         self.cache_tokens = num_pages * page_size
         self.max_rows = _MAX_CPU_ROWS if self.device.type == "cpu" else _MAX_GPU_ROWS
+        self.runs_alternates = isinstance(decoder.backend, CpuBackend | ReferenceBackend)
         self.run_decoder = fastest_hidden_states(decoder)
 
     @property
@@ -90,6 +94,8 @@ class NativeEngine:
         if not any(feed.num_logits for feed in feeds):
             return torch.empty((0, self.vocab_size), dtype=torch.float32, device=self.device)
         hidden = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        if any(feed.alternates for feed in feeds[:-1]):
+            hidden = hidden[_alternates_last(feeds)]
         return self.decoder.logits(hidden)
 
     def truncate(self, request_id: int, num_tokens: int) -> None:
@@ -103,9 +109,21 @@ class NativeEngine:
     def _missing(self, feed: Feed) -> Span:
         sequence = self.cache.sequences[feed.request_id]
         cached = sequence.num_cached
+        side_rows = [(feed.num_tokens + depth, token) for depth, token in feed.alternates]
+        tail = feed.num_logits, sequence.pages, side_rows
         if not drafts_on_device(feed):
-            return Span(cached, feed.missing(cached), None, feed.num_logits, sequence.pages)
+            return Span(cached, feed.missing(cached), None, *tail)
         assert isinstance(feed.drafts, Tensor)
         unseen = feed.drafts[max(cached - feed.num_tokens, 0) :]
         known = feed.tokens[cached : feed.num_tokens]
-        return Span(cached, known, unseen, feed.num_logits, sequence.pages)
+        return Span(cached, known, unseen, *tail)
+
+
+def _alternates_last(feeds: Sequence[Feed]) -> list[int]:
+    """Orders rows of logits, which a pass gives feed by feed, as `Feed` promises them."""
+    is_alternate = [
+        row >= feed.num_logits
+        for feed in feeds
+        for row in range(feed.num_logits + len(feed.alternates))
+    ]
+    return sorted(range(len(is_alternate)), key=is_alternate.__getitem__)

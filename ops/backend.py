@@ -60,6 +60,9 @@ class RaggedBatch:
     A sequence's rows are adjacent and have consecutive positions. Rows from `row_starts[-1]` on,
     and sequences without rows, are padding: they touch no page, and their output is undefined.
 
+    Except under Triton, *side rows* may follow a sequence's consecutive ones, each at a position
+    that those reach. A side row sees the earlier positions and itself, and is not cached.
+
     Attributes:
         positions: `[rows]`, each row's position in its sequence.
         row_starts: `[sequences + 1]`, the first row of each sequence and the end of the last.

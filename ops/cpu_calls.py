@@ -22,7 +22,7 @@ INT8_CODE = 3
 NO_NORM = pack("Pd", 0, 0.0)
 _BATCH_FAULTS = (
     "row_starts must rise from 0 to at most the number of rows",
-    "a sequence's positions must be consecutive and not negative",
+    "a sequence's positions must be consecutive and not negative, with no side row beyond them",
     "a position lies past the rotary table",
     "a position lies past its sequence's page table",
     "the page table names a page outside the cache",

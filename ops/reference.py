@@ -134,16 +134,22 @@ class ReferenceBackend:
             if start == end:
                 continue
             positions = batch.positions[start:end]
-            seen = torch.arange(int(positions[-1]) + 1, device=self.device)
+            seen = torch.arange(int(positions.max()) + 1, device=self.device)
             pages, slots = table[seen // cache.page_size], seen % cache.page_size
-            keys[pages[positions], :, slots[positions]] = k[start:end].to(keys.dtype)
-            values[pages[positions], :, slots[positions]] = v[start:end].to(values.dtype)
+            cached = seen[int(positions[0]) :]
+            own_keys, own_values = k[start:end].to(keys.dtype), v[start:end].to(values.dtype)
+            keys[pages[cached], :, slots[cached]] = own_keys[: len(cached)]
+            values[pages[cached], :, slots[cached]] = own_values[: len(cached)]
 
+            # Each row takes its own key and value from itself, as a side row must.
             age = positions.unsqueeze(1) - seen
-            hidden = (age < 0) | (age >= (spec.window or len(seen)))
+            hidden = (age <= 0) | (age >= (spec.window or len(seen)))
             past_keys = keys[pages, :, slots][:, kv_heads].float()
             past_values = values[pages, :, slots][:, kv_heads].float()
-            scores = torch.einsum("rhd,thd->hrt", q[start:end], past_keys) * spec.scale
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-            out[start:end] = torch.einsum("hrt,thd->rhd", weights, past_values)
+            scores = torch.einsum("rhd,thd->hrt", q[start:end], past_keys)
+            own_scores = (q[start:end] * own_keys[:, kv_heads]).sum(-1).T.unsqueeze(-1)
+            scores = torch.cat((scores.masked_fill(hidden, -torch.inf), own_scores), dim=-1)
+            weights = (scores * spec.scale).softmax(-1)
+            out[start:end] = torch.einsum("hrt,thd->rhd", weights[..., :-1], past_values)
+            out[start:end] += weights[..., -1].T.unsqueeze(-1) * own_values[:, kv_heads]
         return out.flatten(1)

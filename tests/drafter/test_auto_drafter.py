@@ -28,7 +28,9 @@ def cheap(rows):
 class Rig:
     """An executor under `auto` whose passes advance a fake clock."""
 
-    def __init__(self, table, verify=flat_to_eight, draft=cheap, *, copies=False, model=None):
+    def __init__(
+        self, table, verify=flat_to_eight, draft=cheap, *, copies=False, model=None, **options
+    ):
         self.now, self.verify, sampler = 0.0, verify, make_sampler()
         target = TableEngine(counting_table(VOCAB), on_pass=lambda rows: self.spend(verify(rows)))
         self.draft = TableEngine(table, on_pass=lambda rows: self.spend(draft(rows)))
@@ -38,6 +40,7 @@ class Rig:
             PassCost(0.01, free_rows=10),
             may_copy=lambda request: copies,
             clock=lambda: self.now,
+            **options,
         )
         self.executor = PyExecutor(target, sampler, drafter, draft_len=16)
 
@@ -85,6 +88,34 @@ def test_an_unsure_draft_stops_early():
     is_right = sure.argmax(-1) == counting_table(VOCAB).argmax(-1)
     knows_its_limits = sure.where(is_right[:, None], sure / 30)
     assert Rig(knows_its_limits).speed_up(500) > 1.05 * Rig(sure).speed_up(500)
+
+
+def right_at_second_try(accuracy):
+    return draft_table(accuracy).maximum(counting_table(VOCAB) - 1)
+
+
+def test_a_drafts_second_choices_fill_the_free_rows():
+    table = right_at_second_try(0.5)
+    assert Rig(table, adds_alternates=True).speed_up(400) > 1.25 * Rig(table).speed_up(400)
+
+
+@pytest.mark.parametrize(
+    ("table", "verify"),
+    [
+        (draft_table(0.7).maximum(counting_table(VOCAB, 9) - 1), lambda rows: 1 + rows / 12),
+        (right_at_second_try(0.8), lambda rows: max(1, rows / 3)),
+    ],
+    ids=["always wrong", "no free rows"],
+)
+def test_second_choices_that_do_not_pay_cost_little(table, verify):
+    speed_up = Rig(table, verify, adds_alternates=True).speed_up(600)
+    assert speed_up > 0.97 * Rig(table, verify).speed_up(600)
+
+
+def test_a_request_with_its_own_length_gets_no_alternates():
+    rig = Rig(right_at_second_try(0), adds_alternates=True)
+    rig.speed_up(20, draft_len=3)
+    assert rig.requests[0].speculation.accepted == 0
 
 
 def test_speculation_comes_back_when_the_draft_becomes_good():

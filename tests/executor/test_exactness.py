@@ -9,8 +9,9 @@ import torch
 
 from specstep import LLM, LlmRequest, ModelDrafter, PyExecutor, SamplingParams
 from specstep.audit.statistics import fit_frequencies
+from specstep.core.results import SpeculationStats
 from support.checkpoints import table_checkpoint
-from support.engines import TableEngine, make_sampler, run
+from support.engines import AlternatingDrafter, TableEngine, counting_table, make_sampler, run
 from support.pairs import visible, write_pair
 
 P = torch.tensor([[0.1, 0.5, 0.4], [0.7, 0.2, 0.1], [0.25, 0.15, 0.6]])
@@ -120,6 +121,39 @@ def test_several_tokens_follow_the_targets_joint_distribution(tmp_path, options)
         [result] = llm.generate([[0]], SamplingParams(max_tokens=LENGTH, temperature=1, n=DRAWS))
     assert result.speculation.accepted > DRAWS / 4
     assert follows_the_target([output.token_ids for output in result.outputs])
+
+
+@pytest.mark.parametrize("verification", ["rejection", "block", "coupled"])
+def test_alternates_leave_the_joint_distribution_as_it_is(verification):
+    sampler = make_sampler(verification=verification)
+    drafter = AlternatingDrafter(TableEngine(Q.log()), sampler, 2)
+    params = SamplingParams(max_tokens=LENGTH, temperature=1)
+    requests = [LlmRequest(i, [0], params) for i in range(DRAWS)]
+    assert follows_the_target(run(PyExecutor(TableEngine(P.log()), sampler, drafter), requests))
+    assert sum(request.took_alternate for request in requests) > DRAWS / 20
+
+
+def test_seeded_requests_with_any_options_are_unchanged_by_alternates(pair, mixes):
+    prompts, params, expected = mixes
+    with LLM(pair.target, draft=pair.draft, draft_len=3, max_num_tokens=40) as llm:
+        chain_steps = sum(result.speculation.steps for result in llm.generate(prompts, params))
+        executor = llm._driver.executor
+        executor.drafter = AlternatingDrafter(executor.drafter.draft_engine, executor.sampler, 3)
+        results = llm.generate(prompts, params)
+    assert visible(results) == expected
+    assert sum(result.speculation.steps for result in results) < 0.95 * chain_steps
+
+
+def test_an_alternate_counts_as_an_accepted_draft_of_its_step():
+    sampler, draft = make_sampler(), TableEngine(counting_table(9) + 2 * counting_table(9, 5))
+    executor = PyExecutor(
+        TableEngine(counting_table(9)), sampler, AlternatingDrafter(draft, sampler, 2)
+    )
+    request = LlmRequest(0, [0], SamplingParams(max_tokens=6))
+    assert run(executor, [request]) == [[1, 2, 3, 4, 5, 6]]
+    assert request.py_result.token_sources == ["plain", *["accepted", "bonus"] * 2, "plain"]
+    assert request.speculation == SpeculationStats(drafted=4, accepted=2, steps=4)
+    assert executor.stats.accepted == {0: 2}
 
 
 @pytest.mark.parametrize("verification", ["rejection", "block", "coupled"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from specstep.core.errors import RequestError, SpecstepError
-from specstep.core.feed import Feed
+from specstep.core.feed import Alternate, Feed
 from specstep.models.batching import Span, copy_together, flatten_spans, group_spans
 from specstep.models.engine import BoundedCache
 from support.checkpoints import tiny_checkpoint
@@ -48,6 +48,34 @@ def test_refused_drafts_leave_no_trace_across_page_edges(tmp_path, config):
         assert engine.num_cached(0) == len(tokens) - 1
     engine.free(0)
     assert engine.cache_usage == engine.cache_bytes_in_use == 0
+
+
+@pytest.mark.parametrize("max_rows", [3, 512])
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_alternates_get_the_logits_of_their_own_sequences_last(model, max_rows, quantization):
+    engine = native_engine(model, page_size=4, quantization=quantization)
+    engine.max_rows = max_rows
+    offered = [[Alternate(3, 7), Alternate(0, 8), Alternate(0, 9)], [], [Alternate(1, 7)]]
+    feeds = [
+        whole(i, random_tokens(5 + i, i), drafts=[1, 2, 3, 4], num_logits=5, alternates=alternates)
+        for i, alternates in enumerate(offered)
+    ]
+    expected = [fresh_logits(engine, feed.missing(0), 5) for feed in feeds] + [
+        fresh_logits(engine, [*feed.tokens, *feed.drafts[:depth], token], 1)
+        for feed in feeds
+        for depth, token in feed.alternates
+    ]
+    assert_same_logits(engine, engine.forward(feeds), torch.cat(expected))
+    assert [engine.num_cached(i) for i in range(3)] == [9, 10, 11]
+
+
+@pytest.mark.parametrize(
+    ("alternate", "message"),
+    [(Alternate(1, 0), "no draft"), (Alternate(-1, 0), "no draft"), (Alternate(0, 999), "999")],
+)
+def test_a_bad_alternate_is_refused(model, alternate, message):
+    with pytest.raises(ValueError, match=message):
+        native_engine(model).forward([whole(0, [1], drafts=[2], alternates=[alternate])])
 
 
 def test_any_mix_of_sharing_rollback_and_eviction_keeps_the_logits(model):

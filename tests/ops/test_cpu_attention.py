@@ -105,6 +105,32 @@ def test_bits_do_not_depend_on_chunks_pages_threads_or_neighbours(backend, case)
     assert torch.equal(found, whole)
 
 
+@every_case
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("page_size", [5, 16])
+def test_a_side_row_has_the_bits_of_a_cached_row_and_leaves_no_trace(
+    backend, case, dtype, page_size
+):
+    spec = make_spec(**CASES[case])
+    rows, places = random_rows(spec, 90), [80, 64, 64, 84, 0, 79, 15, 70]
+    side = random_rows(spec, len(places))
+    batch = RaggedBatch(ints([*range(70, 85), *places]), ints([0, 23]), ints([[0]]), 23)
+
+    def run(backend):
+        cache = Cache(backend, spec, dtype, page_size)
+        cache.feed_in_chunks(rows[:70])
+        mixed = replace(batch, page_table=cache.table[:1])
+        out = backend.attention(torch.cat([rows[70:85], side]), cache.pages, mixed, spec)
+        return torch.cat([out[:15], *cache.feed((85, rows[85:])), out[15:]])
+
+    plain = Cache(backend, spec, dtype)
+    expected = [plain.feed_in_chunks(rows)[70:]]
+    for place, row in zip(places, side, strict=True):
+        expected.append(plain.feed_in_chunks(torch.cat([rows[:place], row[None]]))[-1:])
+    assert torch.equal(run(backend), torch.cat(expected))
+    assert_close(run(ReferenceBackend()), torch.cat(expected), atol=2e-3, rtol=0)
+
+
 def test_a_head_has_the_same_bits_on_any_rank(backend):
     spec = make_spec((0, 0, 0, 1, 1, 1), 32)
     rows = random_rows(spec, 40)
@@ -155,6 +181,7 @@ def test_padding_rows_touch_no_page(backend):
     [
         ({"positions": ints([0, 2])}, "consecutive"),
         ({"positions": ints([-1, 0])}, "not negative"),
+        ({"positions": ints([0, -1])}, "not negative"),
         ({"positions": ints([159, 160])}, "rotary table"),
         ({"positions": ints([15, 16])}, "page table"),
         ({"positions": torch.arange(2)}, "positions must be"),

@@ -2,7 +2,8 @@
 
 import torch
 
-from specstep import Drafter, PyExecutor, TorchSampler
+from specstep import Drafter, ModelDrafter, PyExecutor, TorchSampler
+from specstep.drafter.alternates import find_candidates
 
 
 class TableEngine:
@@ -31,9 +32,10 @@ class TableEngine:
             cached += missing
             last_tokens += missing[-feed.num_logits :]
             rows += len(missing)
+            rows += len(feed.alternates)
         if self.on_pass:
             self.on_pass(rows)
-        return self.table[last_tokens]
+        return self.table[last_tokens + [token for f in feeds for _, token in f.alternates]]
 
     def truncate(self, request_id, num_tokens):
         del self.cached.get(request_id, [])[num_tokens:]
@@ -51,6 +53,15 @@ class FunctionDrafter(Drafter):
     def prepare_draft_tokens(self, scheduled):
         for request in scheduled.generation_requests:
             request.py_draft_tokens = self.function(request)
+
+
+class AlternatingDrafter(ModelDrafter):
+    """Offers every alternate that it finds, whatever its row would cost."""
+
+    def prepare_draft_tokens(self, scheduled):
+        super().prepare_draft_tokens(scheduled)
+        for request in scheduled.generation_requests:
+            request.alternates = [each.alternate for each in find_candidates(request)]
 
 
 def counting_table(vocab, step=1):

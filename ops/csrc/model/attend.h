@@ -13,7 +13,9 @@ constexpr int kSpanBlocks = 4, kSpan = kSpanBlocks * kBlock;
 struct Query {
   const float* channels;  // Rotated and scaled.
   float* out;
-  Range keys;  // Neither end ever decreases along a group.
+  Range keys;  // Neither end ever decreases along a group, nor does that of the cached ones.
+  // A side row's last key and value, which take the place of those in the cache.
+  const float *own_key = nullptr, *own_value = nullptr;
 };
 
 struct Prefetcher {
@@ -118,6 +120,7 @@ class Group {
     for (int64_t first = 0; first < block_count_; first += kSpanBlocks) score_span(first);
     float totals[kGroupQueries];
     for (int64_t q = 0; q < count_; ++q) {
+      if (queries_[q].own_key) last_score(q) = score_own_key(q);
       totals[q] = exponentiate(scores_ + q * score_stride_, keys_of(q));
     }
     std::fill_n(sums_, count_ * width_, 0.0f);
@@ -126,8 +129,11 @@ class Group {
       add_values(b);
     }
     for (int64_t q = 0; q < count_; ++q) {
+      const float* own = queries_[q].own_value;
       for (int64_t d = 0; d < head_dim_; d += kLanes) {
-        store_some(queries_[q].out + d, load(sums_ + q * width_ + d) / totals[q], head_dim_ - d);
+        Floats sum = load(sums_ + q * width_ + d);
+        if (own) add_product(sum, load_some(own + d, head_dim_ - d), splat(last_score(q)));
+        store_some(queries_[q].out + d, sum / totals[q], head_dim_ - d);
       }
     }
   }
@@ -136,6 +142,17 @@ class Group {
   // From here on, positions count from the first block.
   Range keys_of(int64_t q) const {
     return {queries_[q].keys.begin - origin_, queries_[q].keys.end - origin_};
+  }
+
+  float& last_score(int64_t q) const { return scores_[q * score_stride_ + keys_of(q).end - 1]; }
+
+  // In the order of a lane of `Product`, so that the bits are those of a cached key.
+  float score_own_key(int64_t q) const {
+    Floats sum = {};
+    for (int64_t d = 0; d < head_dim_; ++d) {
+      add_product(sum, splat(queries_[q].own_key[d]), splat(queries_[q].channels[d]));
+    }
+    return sum[0];
   }
 
   // Past the end the last block stands in, and its scores are never read.
@@ -181,7 +198,8 @@ class Group {
   // slots that the whole tile sees go together, and those before and after query by query.
   void add_tile(const Product<T>& product, Range tile, int64_t start) {
     const auto slots_of = [&](int64_t q) {
-      return Range{keys_of(q).begin - start, keys_of(q).end - start}.overlap({0, kBlock});
+      const int64_t end = keys_of(q).end - (queries_[q].own_key != nullptr);
+      return Range{keys_of(q).begin - start, end - start}.overlap({0, kBlock});
     };
     const Range first = slots_of(tile.begin), last = slots_of(tile.end - 1);
     const Range shared = {last.begin, std::max(last.begin, first.end)};

@@ -9,9 +9,9 @@ Fault check_sequence(const AttentionCall& call, int64_t sequence) {
   const Range rows = batch.rows_of(sequence);
   if (rows.begin < 0 || rows.size() < 0 || rows.end > batch.rows) return kRowStarts;
   if (rows.empty()) return kNone;
-  const int64_t first = batch.positions[rows.begin], end = first + rows.size();
-  for (int64_t i = 0; i < rows.size(); ++i) {
-    if (first < 0 || batch.positions[rows.begin + i] != first + i) return kPositions;
+  const int64_t end = batch.positions[rows.begin] + batch.cached_rows_of(sequence).size();
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    if (batch.positions[row] < 0 || batch.positions[row] >= end) return kPositions;
   }
   if (end > call.spec.max_positions) return kPastRotary;
   const int64_t used = ceil_div(end, call.pages.page_size);
@@ -61,15 +61,29 @@ void norm_and_rotate(const AttentionCall& call, int64_t row, float* head, const 
   }
 }
 
+// Gives a side row's key or value the precision that it would have in the cache.
+template <class T>
+void round_as_cached(float* head, int64_t size) {
+  for (int64_t d = 0; d < size; d += kLanes) {
+    T cached[kLanes] = {};
+    for (int64_t i = 0; i < std::min<int64_t>(kLanes, size - d); ++i) narrow(head[d + i], cached[i]);
+    store_some(head + d, load(cached), size - d);
+  }
+}
+
 template <class T>
 void cache_rows(const AttentionCall& call, int64_t sequence, int64_t kv_head) {
   const Spec& spec = call.spec;
   const History<T> history(call, sequence, kv_head);
-  const Range rows = call.batch.rows_of(sequence);
+  const Range rows = call.batch.rows_of(sequence), cached = call.batch.cached_rows_of(sequence);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    float* key = call.head(row, spec.heads + kv_head);
+    float *key = call.key(row, kv_head), *value = call.value(row, kv_head);
     norm_and_rotate(call, row, key, spec.k_norm, 1.0f);
-    history.write(call.batch.positions[row], key, key + spec.kv_heads * spec.head_dim);
+    if (row < cached.end) {
+      history.write(call.batch.positions[row], key, value);
+    } else {
+      round_as_cached<T>(key, spec.head_dim), round_as_cached<T>(value, spec.head_dim);
+    }
   }
 }
 
@@ -77,13 +91,21 @@ template <class T>
 void attend(const AttentionCall& call, const Task& task) {
   const Spec& spec = call.spec;
   const Range heads = heads_of(spec, task.kv_head);
+  const int64_t first_side_row = call.batch.cached_rows_of(task.sequence).end;
   Query queries[kGroupQueries];
   for (int64_t q = task.queries.begin; q < task.queries.end; ++q) {
     const int64_t row = call.batch.row_starts[task.sequence] + q / heads.size();
     const int64_t head = heads.begin + q % heads.size();
     norm_and_rotate(call, row, call.head(row, head), spec.q_norm, spec.scale);
     float* out = call.out + (row * spec.heads + head) * spec.head_dim;
-    queries[q - task.queries.begin] = {call.head(row, head), out, call.keys_seen_by(row)};
+    Query* query = queries + (q - task.queries.begin);
+    *query = {call.head(row, head), out, call.keys_seen_by(row)};
+    if (row < first_side_row) continue;
+    query->own_key = call.key(row, task.kv_head), query->own_value = call.value(row, task.kv_head);
+    // It moves ahead of the rows at its position, which see one more cached key.
+    for (; query > queries && query[-1].keys.end >= query->keys.end; --query) {
+      std::swap(query[-1], *query);
+    }
   }
   const History<T> history(call, task.sequence, task.kv_head);
   Group<T>(history, queries, task.queries.size(), spec.head_dim).attend();

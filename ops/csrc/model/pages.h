@@ -29,6 +29,13 @@ struct Batch {
   int64_t rows, sequences, table_width, table_stride;
 
   Range rows_of(int64_t sequence) const { return {row_starts[sequence], row_starts[sequence + 1]}; }
+  // The rows with consecutive positions. The sequence's others are side rows.
+  Range cached_rows_of(int64_t sequence) const {
+    const Range rows = rows_of(sequence);
+    int64_t end = std::min(rows.begin + 1, rows.end);
+    while (end < rows.end && positions[end] == positions[end - 1] + int64_t{1}) ++end;
+    return {rows.begin, end};
+  }
   const int32_t* pages_of(int64_t sequence) const { return page_table + sequence * table_stride; }
 };
 
@@ -42,6 +49,8 @@ struct AttentionCall {
   float* head(int64_t row, int64_t number) const {
     return qkv + (row * (spec.heads + 2 * spec.kv_heads) + number) * spec.head_dim;
   }
+  float* key(int64_t row, int64_t kv_head) const { return head(row, spec.heads + kv_head); }
+  float* value(int64_t row, int64_t kv_head) const { return key(row, spec.kv_heads + kv_head); }
   Range keys_seen_by(int64_t row) const {
     const int64_t end = batch.positions[row] + int64_t{1};
     return {spec.window ? std::max<int64_t>(0, end - spec.window) : 0, end};
