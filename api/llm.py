@@ -187,7 +187,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answers conversations, or one. Otherwise like `generate`.
 
-        A conversation is a list of messages such as `{"role": "user", "content": "Hello"}`.
+        A conversation is a list of messages such as `{"role": "user", "content": "Hello"}`. The
+        content may also be a list of parts such as `{"type": "text", "text": "Hello"}`.
         """
         if not isinstance(conversations, list | tuple):
             raise bad_value("conversations", conversations, "a list")

@@ -10,6 +10,7 @@ from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import SamplingParams
 from specstep.core.validation import bad_value, check_text, check_token_ids
 from specstep.executor import PyExecutor
+from specstep.from_json import read_conversation
 from specstep.grammar import GrammarCompiler
 from specstep.job import Job, Submission
 from specstep.models.checkpoint import Checkpoint
@@ -65,23 +66,31 @@ class JobBuilder:
 
     def build(self, submission: Submission, *, streams: bool) -> Job:
         """Makes the requests of a submission."""
-        first = self._request(submission, 0)
+        params = submission.params
+        first = self._request(submission, params, 0)
         self._executor.check_request(first)
-        others = [self._request(submission, index) for index in range(1, submission.params.n)]
-        return Job(submission, [first, *others], streams)
+        requests = [first]
+        if params.n > 1:
+            # The first sample scores the prompt and encodes these texts for all.
+            later = dataclasses.replace(
+                params, prompt_logprobs=None, bad_words=None, prediction=None
+            )
+            for index in range(1, params.n):
+                request = self._request(submission, later, index)
+                request.bad_word_ids = first.bad_word_ids
+                request.prediction_ids = first.prediction_ids
+                requests.append(request)
+        return Job(submission, requests, streams)
 
     def encode_chat(self, conversation: Conversation) -> list[int]:
         """Applies the chat template, ending where the assistant is to speak."""
-        is_list = isinstance(conversation, list | tuple)
-        if not (is_list and conversation and all(map(_is_message, conversation))):
-            wanted = 'a list of messages, each with a "role" and a "content" string'
-            raise bad_value("a conversation", conversation, wanted)
+        messages = read_conversation(conversation)
         tokenizer = self._tokenizer()
         if not tokenizer.chat_template:
             raise RequestError(f"{self._checkpoint.name} has no chat template; send plain prompts")
         try:
             text = tokenizer.apply_chat_template(
-                list(conversation), add_generation_prompt=True, tokenize=False
+                messages, add_generation_prompt=True, tokenize=False
             )
         except Exception as error:  # A template is a program, and raises what it likes.
             raise RequestError(f"the chat template refused the conversation: {error}") from error
@@ -105,10 +114,7 @@ class JobBuilder:
             raise RequestError(f"{self._checkpoint.name} has no tokenizer; send token ids")
         return self._checkpoint.tokenizer
 
-    def _request(self, submission: Submission, index: int) -> LlmRequest:
-        params = submission.params
-        if index and params.prompt_logprobs is not None:
-            params = dataclasses.replace(params, prompt_logprobs=None)
+    def _request(self, submission: Submission, params: SamplingParams, index: int) -> LlmRequest:
         grammar = None
         if params.guided_decoding:
             grammar = self.grammars.compile(params.guided_decoding, params.stop_token_ids)
@@ -122,9 +128,3 @@ class JobBuilder:
             cache_salt=submission.cache_salt,
             grammar=grammar,
         )
-
-
-def _is_message(message: Any) -> bool:
-    return isinstance(message, Mapping) and all(
-        isinstance(message.get(key), str) for key in ("role", "content")
-    )

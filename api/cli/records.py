@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specstep.core.results import TokenLogprobs
-from specstep.core.sampling_params import GuidedDecodingParams, SamplingParams
+from specstep.core.sampling_params import SamplingParams
+from specstep.from_json import read_bias, read_guide
 from specstep.outputs import CompletionOutput, RequestOutput
 
 OPTION_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {"logits_processor"}
@@ -20,12 +21,9 @@ def params_from_json(defaults: SamplingParams, fields: Mapping[str, Any]) -> Sam
         for name, value in fields.items()
         if value is not None
     }
-    if isinstance(bias := options.get("logit_bias"), dict):
-        options["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in bias.items()}
-    if isinstance(guide := options.get("guided_decoding"), dict):
-        if unknown := guide.keys() - {f.name for f in dataclasses.fields(GuidedDecodingParams)}:
-            raise ValueError(f"guided_decoding has no field {min(unknown)!r}")
-        options["guided_decoding"] = GuidedDecodingParams(**guide)
+    for name, read in (("logit_bias", read_bias), ("guided_decoding", read_guide)):
+        if isinstance(options.get(name), dict):
+            options[name] = read(options[name])
     return dataclasses.replace(defaults, **options)
 
 

@@ -9,7 +9,7 @@ MAX_MESSAGES = 8192
 MAX_STOP_STRINGS = 64
 MAX_BAD_WORDS = 256
 MAX_STRING_CHARACTERS = 1024
-# Over all choices, since each encodes the words for itself.
+# Over all choices, since each checks the words at every step.
 MAX_BAD_WORD_CHARACTERS = 2**16
 MAX_STOP_TOKEN_IDS = 1024
 MAX_TOP_LOGPROBS = 20

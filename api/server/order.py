@@ -1,16 +1,16 @@
 """Turns a request's body into jobs for the engine."""
 
-import reprlib
 from dataclasses import dataclass
 from typing import Any
 
 from specstep.core.sampling_params import GuidedDecodingParams, SamplingParams
+from specstep.from_json import read_bias, read_content, read_guide
 from specstep.job import Job
 from specstep.llm import LLM
 from specstep.prompts import Prompt
 from specstep.server import limits
 from specstep.server.errors import ApiError
-from specstep.server.protocol import ChatBody, CompletionBody, Guide, TextPart
+from specstep.server.protocol import ChatBody, CompletionBody
 
 Body = ChatBody | CompletionBody
 
@@ -64,16 +64,11 @@ def _prompts(llm: LLM, body: Body) -> list[Prompt]:
     conversation = [
         {
             "role": "system" if message.role == "developer" else message.role,
-            "content": _join(message.content, "\n"),
-            **({"name": message.name} if message.name else {}),
+            **message.model_dump(include={"content", "name"} if message.name else {"content"}),
         }
         for message in body.messages
     ]
     return [llm.encode_chat(conversation)]
-
-
-def _join(content: str | list[TextPart], separator: str) -> str:
-    return content if isinstance(content, str) else separator.join(part.text for part in content)
 
 
 def _sampling_params(llm: LLM, body: Body) -> SamplingParams:
@@ -96,7 +91,7 @@ def _sampling_params(llm: LLM, body: Body) -> SamplingParams:
         stop=list(filter(None, stop)),
         # Without repeats the vocabulary bounds this list, which the engine reads for each choice.
         allowed_token_ids=body.allowed_token_ids and sorted(set(body.allowed_token_ids)),
-        logit_bias={_token_id(key): bias for key, bias in (body.logit_bias or {}).items()},
+        logit_bias=_bias(body),
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
         prediction=_prediction(llm, body),
@@ -104,23 +99,24 @@ def _sampling_params(llm: LLM, body: Body) -> SamplingParams:
     )
 
 
-def _token_id(key: str) -> int:
-    if not (key.isdecimal() and len(key) < 10):
-        message = f"each key of logit_bias must be a token id, not {reprlib.repr(key)}"
-        raise ApiError(400, message, param="logit_bias")
-    return int(key)
+def _bias(body: Body) -> dict[int, float]:
+    try:
+        return read_bias(body.logit_bias or {})
+    except ValueError as error:
+        raise ApiError(400, str(error), param="logit_bias") from None
 
 
 def _prediction(llm: LLM, body: Body) -> list[int] | None:
     """Encodes it once for all choices, and only as far as an output could follow it."""
     if body.prediction is None:
         return None
-    text = _join(body.prediction.content, "")[: 16 * llm.max_seq_len]
+    text = read_content(body.prediction.model_dump()["content"], "")[: 16 * llm.max_seq_len]
     return llm.tokenizer.encode(text, add_special_tokens=False, verbose=False)[: llm.max_seq_len]
 
 
 def _guide(body: Body) -> GuidedDecodingParams | None:
-    guides = [_from_guide(one) for one in (body.guided_decoding, body.structured_outputs) if one]
+    given = filter(None, (body.guided_decoding, body.structured_outputs))
+    guides = [read_guide(one.model_dump(by_alias=True)) for one in given]
     for name in ("json", "regex", "choice"):
         if (value := getattr(body, f"guided_{name}")) is not None:
             guides.append(GuidedDecodingParams(**{name: value}))
@@ -138,10 +134,6 @@ def _guide(body: Body) -> GuidedDecodingParams | None:
         message = "set only one of response_format, structured_outputs and the guided_ fields"
         raise ApiError(400, message)
     return guides[0] if guides else None
-
-
-def _from_guide(guide: Guide) -> GuidedDecodingParams:
-    return GuidedDecodingParams(**guide.model_dump(by_alias=True))
 
 
 def _check_bias_and_bad_words(params: SamplingParams, num_choices: int) -> None:

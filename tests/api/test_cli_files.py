@@ -108,6 +108,22 @@ def test_a_bad_line_is_reported_by_number_and_the_rest_go_on(generate, tmp_path)
     assert records[9]["text"] == "j" and len(records[10]["outputs"]) == 2
 
 
+def test_lines_take_the_servers_json_forms(generate, tmp_path):
+    lines = [
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}]},
+        {"messages": [{"role": "user", "content": "a"}]},
+        {"prompt": "a", "logit_bias": {"9" * 5000: 1}},
+        {"prompt": "a", "guided_decoding": {"grammar": "a"}},
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    records = json_lines(generate("--input", tmp_path / "in.jsonl").out)
+    parts, string, bias, guide = sorted(records, key=lambda record: record["line"])
+    assert parts["token_ids"] == string["token_ids"] != []
+    assert "each key of logit_bias must be a token id" in bias["error"]
+    assert len(bias["error"]) < 200
+    assert "guided_decoding has no field 'grammar'" in guide["error"]
+
+
 def test_an_existing_output_is_replaced_only_when_asked(generate, files):
     source, output, flags = files
     output.write_text("precious")

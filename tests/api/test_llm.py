@@ -54,6 +54,29 @@ def test_chat_applies_the_template(llm):
     assert prompt == "<|start|>user\nhi<|end|><|start|>assistant\n"
 
 
+def test_text_parts_are_joined_by_line_breaks_and_other_parts_are_refused(llm):
+    def encode(content):
+        return llm.encode_chat([{"role": "user", "content": content}])
+
+    assert encode([{"type": "text", "text": text} for text in "ab"]) == encode("a\nb")
+    for content in ([{"type": "image_url", "text": "a"}], [{"type": "text"}], ["a"], None):
+        with pytest.raises(ValueError, match="content must be a string or a list of parts"):
+            encode(content)
+
+
+def test_samples_share_one_encoding_of_their_bad_words_and_prediction(llm, monkeypatch):
+    texts, encode = [], llm.tokenizer.encode
+    monkeypatch.setattr(llm.tokenizer, "encode", lambda t, **k: texts.append(t) or encode(t, **k))
+    params = SamplingParams(
+        n=3, max_tokens=2, bad_words=["a"], prediction="bb", logit_bias={97: 90, 98: 60}
+    )
+    [result] = llm.generate([[5]], params)
+    assert sorted(texts) == [" a", "a", "bb"]
+    assert [output.text for output in result.outputs] == ["bb"] * 3
+    requests = llm._builder.create([5], params, streams=False).requests
+    assert [request.prediction_ids for request in requests] == [(98, 98)] * 3
+
+
 def test_a_stream_joins_to_the_whole_result(llm, expected):
     assert joined(list(llm.stream(PROMPTS[0], PARAMS))) == expected[0]
 
