@@ -43,7 +43,7 @@ class Config:
         max_tokens: The most new tokens for a prompt.
         threads: For every engine.
         quick: Shortens every suite.
-        reuses_prefill: Lets an engine skip a prompt that it has just run in another mode.
+        reuses_prefill: Lets a process skip the prefill that comes before a repeat's first token.
         transformers_dtypes: The candidates.
         llama: `None` without that peer.
     """

@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any
 
-from specstep.bench.config import STORED
+from specstep.bench.config import STORED, LlamaConfig
 from specstep.bench.engines.base import EngineSpec, Work
 from specstep.bench.engines.hugging_face import TransformersSpec
-from specstep.bench.engines.llama_cpp import LlamaSpec, draft_flags, ngram_flags
+from specstep.bench.engines.llama_cpp import LlamaSpec, speculation_flags
 from specstep.bench.figures import Tables, Totals, group
-from specstep.bench.prompts import shortest
+from specstep.bench.prompts import one_for_each_task, shortest
 from specstep.bench.results import Record
 from specstep.bench.run import Case, Run
 
@@ -18,8 +18,8 @@ LLAMA_PLAIN, LLAMA_DRAFT, LLAMA_NGRAM = "llama.cpp plain", "llama.cpp draft", "l
 # Room in a llama.cpp slot for drafts beyond the last token.
 _SPARE_TOKENS = 64
 _TRANSFORMERS_TOKENS = 8
-
-Spec = TypeVar("Spec", bound=EngineSpec)
+# What a sweep keeps of each end of its long prompt, since every setting must prefill it.
+_END_TOKENS = 96
 
 
 def llama_files(run: Run, precision: str, num_tokens: int) -> dict[str, LlamaSpec]:
@@ -42,25 +42,12 @@ def llama_engines(run: Run, precision: str) -> dict[str, LlamaSpec]:
     longest = max(len(run.encode(prompt)) for prompt in run.prompts)
     if not (llama and (files := llama_files(run, precision, longest + run.config.max_tokens))):
         return {}
-    plain = _fastest(run, precision, LLAMA_PLAIN, files, _sweep(run, 1, 24))
-    candidates: dict[str, dict[str, tuple[str, ...]]] = {}
-    if "llama-plain" in wanted:
-        candidates[LLAMA_PLAIN] = {"": ()}
+    plain = files[_choose(run, precision, LLAMA_PLAIN, files, _sweep(run, 1, 24))]
+    engines = {LLAMA_PLAIN: plain} if "llama-plain" in wanted else {}
     if "llama-draft" in wanted and llama.draft_gguf:
-        candidates[LLAMA_DRAFT] = {
-            f"{length},{p_min}": draft_flags(llama.draft_gguf, length, p_min)
-            for length, p_min in llama.draft_settings[precision]
-        }
+        engines[LLAMA_DRAFT] = _with_draft(run, llama, precision, plain)
     if "llama-ngram" in wanted:
-        candidates[LLAMA_NGRAM] = {f"{n},{m}": ngram_flags(n, m) for n, m in llama.ngram_settings}
-    works = _sweep(run, 2, 32) if run.config.quick else _sweep(run, 3, 64)
-    engines = {}
-    for name, settings in candidates.items():
-        specs = {
-            setting: dataclasses.replace(plain, flags=(*flags, *plain.flags))
-            for setting, flags in settings.items()
-        }
-        engines[name] = _fastest(run, precision, name, specs, works)
+        engines[LLAMA_NGRAM] = _with_ngrams(run, llama, precision, plain)
     return engines
 
 
@@ -74,7 +61,7 @@ def transformers_engine(run: Run) -> TransformersSpec:
         for dtype in run.config.transformers_dtypes
     }
     works = _sweep(run, 1, _TRANSFORMERS_TOKENS, speculates=False)
-    return _fastest(run, STORED, "transformers", specs, works)
+    return specs[_choose(run, STORED, "transformers", specs, works)]
 
 
 def summarize(records: list[Record]) -> Tables:
@@ -97,9 +84,44 @@ def _sweep(run: Run, num_prompts: int, max_tokens: int, speculates: bool = True)
     }
 
 
-def _fastest(
-    run: Run, precision: str, engine: str, specs: Mapping[str, Spec], works: dict[str, Work]
-) -> Spec:
+def _speculation_sweep(run: Run) -> dict[str, Work]:
+    """Returns short prompts and the ends of a long one, which gives n-grams something to copy."""
+    works = _sweep(run, 1, 40) if run.config.quick else _sweep(run, 2, 64)
+    longest = max(one_for_each_task(run.prompts), key=lambda prompt: prompt.length)
+    tokens = run.encode(longest)
+    del tokens[_END_TOKENS:-_END_TOKENS]
+    return works | {longest.key: dataclasses.replace(next(iter(works.values())), prompts=[tokens])}
+
+
+def _with_draft(run: Run, llama: LlamaConfig, precision: str, plain: LlamaSpec) -> LlamaSpec:
+    """Picks the draft's setting, and then whether n-gram copies should go before it."""
+    drafts = {
+        f"{length},{p_min}": (str(llama.draft_gguf), length, p_min)
+        for length, p_min in llama.draft_settings[precision]
+    }
+    works = _speculation_sweep(run)
+    specs = {name: _speculating(plain, draft=draft) for name, draft in drafts.items()}
+    best = _choose(run, precision, LLAMA_DRAFT, specs, works)
+    specs = {best: specs[best]} | {
+        f"{best} with n-gram {n},{m}": _speculating(plain, draft=drafts[best], ngram=(n, m))
+        for n, m in llama.ngram_settings
+    }
+    return specs[_choose(run, precision, LLAMA_DRAFT, specs, works)]
+
+
+def _with_ngrams(run: Run, llama: LlamaConfig, precision: str, plain: LlamaSpec) -> LlamaSpec:
+    specs = {f"{n},{m}": _speculating(plain, ngram=(n, m)) for n, m in llama.ngram_settings}
+    return specs[_choose(run, precision, LLAMA_NGRAM, specs, _speculation_sweep(run))]
+
+
+def _speculating(plain: LlamaSpec, **kinds: Any) -> LlamaSpec:
+    return dataclasses.replace(plain, flags=(*speculation_flags(**kinds), *plain.flags))
+
+
+def _choose(
+    run: Run, precision: str, engine: str, specs: Mapping[str, EngineSpec], works: dict[str, Work]
+) -> str:
+    """Returns the name of the fastest setting."""
     labels = {"precision": precision, "engine": engine}
 
     def speed(setting: str) -> float:
@@ -108,6 +130,7 @@ def _fastest(
         return Totals.of(run.results.select(**own)).decode_speed or 0.0
 
     if len(specs) == 1:
-        return next(iter(specs.values()))
+        return next(iter(specs))
     # The choice is saved, so that a run resumed on more prompts keeps to it.
-    return specs[run.results.once({"suite": "choice", **labels}, lambda: max(specs, key=speed))]
+    choice = {"suite": "choice", **labels, "among": [*specs]}
+    return run.results.once(choice, lambda: max(specs, key=speed))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from specstep.cli.input_file import read_input
+from specstep.cli.input_file import InputLine, read_input
+from specstep.from_json import read_conversation
 
 DEFAULT_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 
@@ -17,6 +18,11 @@ class Prompt:
     key: str
     task: str
     messages: list[dict[str, Any]]
+
+    @property
+    def text(self) -> str:
+        """Its messages, without a chat template."""
+        return "\n\n".join(message["content"] for message in self.messages)
 
     @property
     def length(self) -> int:
@@ -34,10 +40,10 @@ def read_prompts(path: Path, encoding: str | None = None) -> list[Prompt]:
     turns: Counter[str] = Counter()
     placed = []
     for line in read_input(path, encoding=encoding):
-        messages = line.fields.get("messages") or user_message(line.fields.get("prompt"))
-        if line.error or not (isinstance(messages, list) and all(map(_has_text, messages))):
-            cause = line.error or "its prompt or messages must be text that is not empty"
-            raise ValueError(f"{path}, line {line.number}: {cause}")
+        try:
+            messages = _read_messages(line)
+        except ValueError as error:
+            raise ValueError(f"{path}, line {line.number}: {error}") from None
         task = str(line.metadata.get("task") or "other")
         turns[task] += 1
         placed.append((turns[task], Prompt(line.key, task, messages)))
@@ -55,6 +61,11 @@ def shortest(prompts: list[Prompt], count: int) -> list[Prompt]:
     return sorted(prompts, key=lambda prompt: (prompt not in firsts, prompt.length))[:count]
 
 
-def _has_text(message: Any) -> bool:
-    text = message.get("content") if isinstance(message, dict) else None
-    return isinstance(text, str) and bool(text.strip())
+def _read_messages(line: InputLine) -> list[dict[str, Any]]:
+    if line.error:
+        raise ValueError(line.error)
+    given, prompt = line.fields.get("messages"), line.fields.get("prompt")
+    messages = read_conversation(given) if given else user_message(prompt)
+    if not all(isinstance(text := each["content"], str) and text.strip() for each in messages):
+        raise ValueError("its prompt or messages must be text that is not empty")
+    return messages

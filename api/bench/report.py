@@ -34,6 +34,8 @@ def to_text(renderable: RenderableType) -> str:
 
 
 def _cell(value: Any) -> Text:
-    if isinstance(value, float):
+    if isinstance(value, float) and 0 < abs(value) < 0.01:
+        value = f"{value:.2g}"
+    elif isinstance(value, float):
         value = f"{value:.{3 if abs(value) < 2 else 2 if abs(value) < 100 else 0}f}"
     return Text("-" if value is None else printable(str(value)))

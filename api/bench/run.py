@@ -58,11 +58,15 @@ class Run:
 
         def measure() -> Any:
             self.say(_describe(labels))
-            self.keep_only({spec})
-            worker: Any = self._engine(spec, labels)
-            return worker.call(function, *args)
+            return self.call(spec, function, *args)
 
         return self.results.once(labels, measure)
+
+    def call(self, spec: OwnSpec, function: Callable[..., Any], *args: Any) -> Any:
+        """Like `ask`, but saves nothing."""
+        self.keep_only({spec})
+        worker: Any = self._engine(spec, {})
+        return worker.call(function, *args)
 
     def own(self, precision: str, draft: str | None = None, *, caches: bool = False) -> OwnSpec:
         """Describes specstep, with the first draft unless another is named."""
@@ -75,9 +79,9 @@ class Run:
 
     def encode(self, prompt: Prompt | str) -> list[int]:
         """Returns a prompt's tokens, through the chat template if the model has one."""
-        messages = user_message(prompt) if isinstance(prompt, str) else prompt.messages
         if not self.tokenizer.chat_template:
-            return self.tokenizer.encode("\n\n".join(message["content"] for message in messages))
+            return self.tokenizer.encode(prompt if isinstance(prompt, str) else prompt.text)
+        messages = user_message(prompt) if isinstance(prompt, str) else prompt.messages
         return self.tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_dict=False
         )

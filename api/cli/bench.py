@@ -20,7 +20,7 @@ from specstep.cli.terminal import say, write
 from specstep.core.launch import launched_rank, launched_size
 
 _DRAFT_SWEEP = ["3,0", "5,0.3", "8,0.4", "8,0.6"]
-_NGRAM_SWEEP = ["3,4", "12,48"]
+_NGRAM_SWEEP = ["2,4", "3,7"]
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _FILE: dict[str, Any] = {"exists": True, "dir_okay": False, "resolve_path": True}
 
@@ -82,8 +82,8 @@ class SelectionFlags:
     suite: Annotated[
         str,
         Option(
-            help="Any of decode, prediction, rules, prefill, batch, worst-case, prefix, scaling, "
-            "sampler, ranks and pairs, with commas."
+            help="Any of decode, prediction, rules, divergence, prefill, batch, worst-case, "
+            "prefix, scaling, sampler, ranks, pairs and server, with commas."
         ),
     ] = "decode"
     engines: Annotated[str, Option(help="Those to time, with commas.")] = ",".join(ENGINES)
@@ -115,7 +115,7 @@ def bench(
     max_tokens: Annotated[int | None, Option(min=2, help="New tokens; 128 by default.")] = None,
     threads: Annotated[int | None, Option(min=1, help="For every engine.")] = None,
     reuse_prefill: Annotated[
-        bool, Option("--reuse-prefill", help="Turn prompt caches on, to shorten a run.")
+        bool, Option("--reuse-prefill", help="Prefill a prompt once, to shorten a run.")
     ] = False,
     transformers_dtypes: Annotated[str, Option(help="The fastest is used.")] = "bfloat16,float32",
     llama: LlamaFlags,
@@ -140,6 +140,8 @@ def bench(
     del arguments["enable_prefix_caching"]
     if launched_size() > 1 and arguments["tensor_parallel_size"] is None:
         arguments["tensor_parallel_size"] = launched_size()
+    if reuse_prefill and (arguments["tensor_parallel_size"] or 1) > 1:
+        raise BadParameter("it needs a single rank", param_hint="--reuse-prefill")
     suites = _suites(chosen.suite, models.model, drafts)
     if plot:
         _check_plot(plot, suites, may_replace=resume or overwrite)

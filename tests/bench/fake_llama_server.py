@@ -16,12 +16,14 @@ def log(**entry):
 
 
 def timings(count):
-    """The file holds the milliseconds of a plain token. Five drafts halve them, and others add."""
+    """The file holds a plain token's milliseconds. Five drafts and matches of three save some."""
     milliseconds = float(MODEL.read_text())
     drafts = {}
     if length := FLAGS.get("--spec-draft-n-max"):
         milliseconds *= 0.5 if length == "5" else 1.5
         drafts = {"draft_n": 4, "draft_n_accepted": 1}
+    if "ngram-simple" in FLAGS.get("--spec-type", ""):
+        milliseconds *= 0.8 if FLAGS["--spec-ngram-simple-size-n"] == "3" else 1.25
     decoding = {"predicted_n": count, "predicted_ms": (count - 1) * milliseconds}
     return {"cache_n": 0, "prompt_ms": 250, **decoding, **drafts}
 

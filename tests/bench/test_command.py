@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from specstep.bench.engines.own import OwnEngine
-from specstep.bench.suites import decode_tables, workloads
+from specstep.bench.suites import decode_tables, divergence, workloads
 from support.cli import specstep
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -50,8 +50,9 @@ def test_engines_take_turns_and_peers_run_at_their_fastest(bench, llama, output,
     assert not any(record["value"]["cached_tokens"] for record in stored)
     tables = summary(output)["decode"]
     speeds = {row["engine"]: row["overall"] for row in tables[decode_tables.SPEEDS]}
-    assert (speeds["llama.cpp plain"], speeds["llama.cpp draft"]) == pytest.approx((10, 20))
-    assert all(tables.values())
+    assert (speeds["llama.cpp plain"], speeds["llama.cpp draft"]) == pytest.approx((10, 25))
+    assert saved(output, suite="choice")[2]["value"] == "5,0.4 with n-gram 3,4"
+    assert not tables.pop(decode_tables.SUBSETS) and all(tables.values())
     assert all(title in result.out for title in tables)
     assert "llama.cpp draft" in plot.read_text()
     assert not any(psutil.pid_exists(request["pid"]) for request in llama.requests())
@@ -83,6 +84,45 @@ def test_an_interrupted_run_stops_its_servers_and_resumes(bench, llama, output, 
     assert (resumed[:3], len(resumed)) == (first, 8)
 
 
+def test_slow_forms_may_stop_after_the_first_prompts(bench, llama, output, tmp_path):
+    plot = tmp_path / "plot.svg"
+    flags = ("--llama-server", llama.server, "--gguf", llama.fast, "--gguf-draft", llama.fast)
+    flags += ("--llama-draft", "5,0", "--llama-ngram", "2,4", "--reuse-prefill", "--resume")
+    first = ("--num-prompts", 1, "--engines", "speculative,llama-plain,llama-draft,llama-ngram")
+    assert bench(*flags, *first).status == 0
+    sweeps = saved(output, suite="tuning")
+    assert bench(*flags, "--engines", "speculative,llama-draft", "--plot", plot).status == 0
+    assert saved(output, suite="tuning") == sweeps
+
+    tables = summary(output)["decode"]
+    ratios = next(rows for title, rows in tables.items() if title.startswith("Ratios"))
+    assert [(row["against"], row["prompts"]) for row in ratios] == [("llama.cpp draft", 2)] * 2
+    assert tables["Prefill and memory"][-1]["prefills"] == 2
+    assert "On 2 prompts" in plot.read_text() and "On 1 prompt " in plot.read_text()
+
+
+def test_a_sweep_has_the_ends_of_a_long_prompt(bench, llama, tmp_path):
+    (tmp_path / "long.jsonl").write_text(
+        '{"task": "a", "prompt": "Hi"}\n' + json.dumps({"task": "b", "prompt": "x" * 300})
+    )
+    flags = ("--llama-server", llama.server, "--gguf", llama.fast, "--engines", "llama-ngram")
+    assert bench(*flags, "--prompts", tmp_path / "long.jsonl").status == 0
+    _, short, cut, *_, whole = (request["body"]["prompt"][0] for request in llama.requests())
+    assert len(short) < 30 and len(whole) > 300
+    assert cut == whole[:96] + whole[-96:]
+
+
+def test_divergence_is_small_but_not_nil_and_its_positions_are_bounded(bench, output, monkeypatch):
+    monkeypatch.setattr(divergence, "_POSITIONS", 5)
+    monkeypatch.setattr(divergence, "_POSITIONS_A_PROMPT", 3)
+    result = bench("--suite", "divergence")
+    assert result.status == 0, result.err
+    [record] = saved(output, suite="divergence")
+    assert record["value"]["token_ids"] == [list(b"Why"), list(b"1 ")]
+    assert record["value"]["positions"] == 5 and 0 < record["value"]["mean KL, nats"] < 0.05
+    assert "0.000 " not in result.out
+
+
 def test_further_suites_share_the_file(bench, llama, output, monkeypatch):
     monkeypatch.setattr(workloads, "_PREFILL_TOKENS", 40)
     monkeypatch.setattr(workloads, "_PREFIX_TOKENS", 70)
@@ -112,6 +152,7 @@ def test_further_suites_share_the_file(bench, llama, output, monkeypatch):
         (("--gguf", __file__, "--llama-server", sys.executable, "--llama-draft", "8"), "comma"),
         (("--plot", "plot.txt"), "must end in .png"),
         (("--output", "missing/results.json"), "existing folder"),
+        (("--reuse-prefill", "--tensor-parallel-size", 2), "single rank"),
         (("--resume", "--overwrite"), "excludes --overwrite"),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 
 from specstep.bench.engines.base import Work
 from specstep.bench.engines.hugging_face import TransformersSpec
-from specstep.bench.engines.llama_cpp import LlamaSpec, draft_flags
+from specstep.bench.engines.llama_cpp import LlamaSpec, speculation_flags
 from specstep.bench.engines.own import OwnEngine, OwnSpec
 from specstep.core.errors import SpecstepError
 
@@ -47,12 +47,38 @@ def test_tokens_from_the_prefix_cache_are_counted(pair, caches):
     assert [bool(engine.run(work).cached_tokens) for _ in range(2)] == [False, caches]
 
 
+def test_only_the_target_reuses_a_prefill_and_only_for_a_repeat(pair, monkeypatch):
+    engine = dataclasses.replace(own(pair), reuses_prefill=True).load()
+    target, draft = engine._target, engine._engines[1]._engine
+    rows, run_decoder = [], draft.run_decoder
+    monkeypatch.setattr(
+        draft, "run_decoder", lambda ids, *rest: rows.append(len(ids)) or run_decoder(ids, *rest)
+    )
+    cached, draft_rows = [], []
+    for length in (70, 70, 71):
+        rows.clear()
+        timing = engine.run(dataclasses.replace(WORK, prompts=[list(range(length))]))
+        cached.append(timing.cached_tokens)
+        draft_rows.append(rows[0])
+    assert (cached, draft_rows) == ([0, 64, 0], [71, 71, 72])
+    assert target.cache.pool.num_held == 0
+
+
+def test_llama_cpp_reuses_a_prefill_only_for_a_repeat(llama):
+    spec = LlamaSpec(server=llama.server, gguf=llama.fast, context=64, reuses_prefill=True)
+    with closing(spec.start(1)) as server:
+        for prompt in ([1, 2], [1, 2], [1, 3]):
+            server.run(Work(prompts=[prompt], max_tokens=2))
+    assert [request["body"]["cache_prompt"] for request in llama.requests()] == [False, True, False]
+
+
 def test_a_worker_is_frozen_when_idle_and_reports_errors_in_one_line(pair):
     before = set(psutil.Process().children())
     with closing(own(pair).start(1)) as worker:
         [child] = set(psutil.Process().children()) - before
         timing = worker.run(WORK)
         assert worker.call(OwnEngine.describe)["weight_bytes"] > 0
+        assert len(worker.call(OwnEngine.score, [5, 6, 7])) == 3
         os.waitid(os.P_PID, child.pid, os.WSTOPPED | os.WNOWAIT)
         assert child.status() == psutil.STATUS_STOPPED
         with pytest.raises(SpecstepError, match="out of range"):
@@ -65,7 +91,7 @@ def test_a_worker_is_frozen_when_idle_and_reports_errors_in_one_line(pair):
 
 
 def test_llama_cpp_samples_as_we_do_without_a_prompt_cache(llama):
-    flags = draft_flags(llama.fast, 5, 0.4)
+    flags = speculation_flags((llama.fast, 5, 0.4))
     spec = LlamaSpec(server=llama.server, gguf=llama.fast, context=64, flags=flags, slots=2)
     with closing(spec.start(3)) as server:
         timing = server.run(Work(prompts=[[1], [2, 3]], max_tokens=9, temperature=0.8, top_p=0.95))

@@ -1,13 +1,15 @@
 import dataclasses
 import itertools
+import math
 
 import pytest
 import torch
 
 from specstep.bench.engines.base import Timing
+from specstep.bench.plot import _blocks
 from specstep.bench.prompts import DEFAULT_PROMPTS, one_for_each_task, read_prompts, shortest
 from specstep.bench.report import table, to_text
-from specstep.bench.suites import decode_tables
+from specstep.bench.suites import decode_tables, divergence
 from specstep.bench.suites.decode_tables import _bytes_read
 from specstep.bench.suites.rules import expected_tokens
 
@@ -49,6 +51,42 @@ def test_ratios_are_against_the_best_peer_on_shared_prompts():
         ("llama.cpp draft", 1.5),
     ]
     assert (tables["Decode"][1]["overall"], tables["Decode"][1]["a"]) == (5, 10)
+
+
+@pytest.mark.parametrize(
+    ("ngram", "wanted"),
+    [
+        (2.5, [("llama.cpp draft", 2, 3)]),
+        (1.5, [("llama.cpp n-gram", 1, 1.5), ("llama.cpp draft", 2, 3)]),
+    ],
+)
+def test_a_peers_forms_are_ranked_on_the_prompts_that_all_ran(ngram, wanted):
+    seconds = {"specstep + d": [1, 1], "llama.cpp draft": [2, 4], "llama.cpp n-gram": [ngram]}
+    rows = summarize(seconds)["Ratios"]
+    assert [(row["against"], row["prompts"], round(row["ratio"], 6)) for row in rows] == wanted
+
+
+def test_bars_that_stand_together_come_from_the_same_prompts():
+    tables = summarize({"ours": [1, 4], "theirs": [2, 8], "few": [2]})
+    blocks = _blocks(tables["Decode"], tables["Equal"])
+    assert [[(row["engine"], row["overall"]) for row in block] for block in blocks] == [
+        [("ours", 4), ("theirs", 2)],
+        [("ours", 10), ("few", 5)],
+    ]
+
+
+def test_prefill_figures_leave_out_runs_that_found_any_token_cached():
+    runs = [record("e", "a", 1), record("e", "b", 1)]
+    runs[1]["value"] |= {"cached_tokens": 1, "first_token_seconds": 0.1}
+    [row] = decode_tables._prefill(runs)
+    assert (row["prefills"], row["prefill tokens/s"], row["first token, s"]) == (1, 20, 1)
+
+
+def test_divergence_is_weighted_by_the_stored_distribution():
+    stored, quantized = torch.tensor([[0.75, 0.25, 0.0]]), torch.tensor([[0.25, 0.5, 0.25]])
+    kl, agrees = divergence.compare(stored.log() + 3, quantized.log())
+    assert kl.item() == pytest.approx(0.75 * math.log(3) - 0.25 * math.log(2))
+    assert not agrees.item()
 
 
 @pytest.mark.parametrize(("plain", "advice"), [(9, "small"), (1, "no draft")])

@@ -27,7 +27,7 @@ class LlamaSpec:
         context: The tokens that each slot holds.
         flags: Those for speculation, and the user's own.
         slots: The requests that run at once.
-        caches_prompts: Whether a slot may reuse its last prompt.
+        reuses_prefill: Whether work that repeats the last prompts may find them cached.
     """
 
     server: str
@@ -35,23 +35,31 @@ class LlamaSpec:
     context: int
     flags: tuple[str, ...] = ()
     slots: int = 1
-    caches_prompts: bool = False
+    reuses_prefill: bool = False
 
     def start(self, threads: int) -> "LlamaServer":
         """See `EngineSpec.start`."""
         return LlamaServer(self, threads)
 
 
-def draft_flags(gguf: str, length: int, p_min: float) -> tuple[str, ...]:
-    """Returns the flags for a draft model that stops at `length`, or if less sure than `p_min`."""
-    limits = ("--spec-draft-n-max", str(length), "--spec-draft-p-min", str(p_min))
-    return ("--spec-type", "draft-simple", "--model-draft", gguf, *limits)
+def speculation_flags(
+    draft: tuple[str, int, float] | None = None, ngram: tuple[int, int] | None = None
+) -> tuple[str, ...]:
+    """Returns the flags for either kind, or for both: the model then drafts where nothing matches.
 
-
-def ngram_flags(match: int, length: int) -> tuple[str, ...]:
-    """Returns the flags for copying `length` tokens after a match of `match`."""
-    sizes = ("--spec-ngram-simple-size-n", str(match), "--spec-ngram-simple-size-m", str(length))
-    return ("--spec-type", "ngram-simple", *sizes)
+    Args:
+        draft: The model's file, the most drafts, and the probability below which it stops.
+        ngram: The length of a match, and of the copy that follows it.
+    """
+    kinds, flags = [], list[object]()
+    if draft:
+        gguf, length, p_min = draft
+        kinds.append("draft-simple")
+        flags += ["--model-draft", gguf, "--spec-draft-n-max", length, "--spec-draft-p-min", p_min]
+    if ngram:
+        kinds.append("ngram-simple")
+        flags += ["--spec-ngram-simple-size-n", ngram[0], "--spec-ngram-simple-size-m", ngram[1]]
+    return ("--spec-type", ",".join(kinds), *map(str, flags))
 
 
 class LlamaServer:
@@ -59,6 +67,7 @@ class LlamaServer:
 
     def __init__(self, spec: LlamaSpec, threads: int) -> None:
         self._spec = spec
+        self._last_prompts: list[list[int]] = []
         with socket.create_server((_HOST, 0)) as probe:
             self._port = probe.getsockname()[1]
         options = {
@@ -81,6 +90,7 @@ class LlamaServer:
 
     def run(self, work: Work) -> Timing:
         """See `Engine.run`."""
+        is_repeat, self._last_prompts = work.prompts == self._last_prompts, work.prompts
         # Its default chain has a top-k and a min-p, and applies the temperature last.
         sampling = {"samplers": ["temperature", "top_p"], "top_p": work.top_p}
         body = {
@@ -88,7 +98,7 @@ class LlamaServer:
             "n_predict": work.max_tokens,
             "temperature": work.temperature,
             "ignore_eos": work.ignore_eos,
-            "cache_prompt": self._spec.caches_prompts,
+            "cache_prompt": self._spec.reuses_prefill and is_repeat,
             **(sampling if work.temperature else {"samplers": ["top_k"], "top_k": 1}),
         }
         with self._child.awake():

@@ -3,9 +3,11 @@
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy
+from numpy.typing import NDArray
 from torch import Tensor
 
 from specstep.bench.engines.base import Timing, Work
@@ -15,6 +17,8 @@ from specstep.core.feed import Feed
 from specstep.core.request import LlmRequest, ScheduledRequests
 from specstep.core.sampling_params import SamplingParams
 from specstep.llm import LLM
+from specstep.models.native_engine import NativeEngine
+from specstep.models.paged_cache import PagedCache
 from specstep.ops.machine import native_seconds
 
 _PROBE_REQUEST = -1
@@ -27,10 +31,12 @@ class OwnSpec:
     Attributes:
         arguments: `LLM`'s keyword arguments, as pairs.
         misleads: Makes the draft model never right, at its usual cost, and stops n-gram copies.
+        reuses_prefill: The target, and only the target, keeps the last work's prompts.
     """
 
     arguments: tuple[tuple[str, Any], ...]
     misleads: bool = False
+    reuses_prefill: bool = False
 
     def start(self, threads: int) -> Worker:
         """See `EngineSpec.start`."""
@@ -38,20 +44,26 @@ class OwnSpec:
 
     def load(self) -> "OwnEngine":
         """Loads it in this process."""
-        llm = LLM(**dict(self.arguments))
+        arguments = dict(self.arguments)
+        if self.reuses_prefill:
+            arguments["enable_prefix_caching"] = True
+        llm = LLM(**arguments)
+        drafter: Any = llm._driver.executor.drafter
+        model = getattr(drafter, "model", drafter)
+        if self.reuses_prefill and hasattr(model, "draft_engine"):
+            model.draft_engine = _Unshared(model.draft_engine)
         if self.misleads:
-            drafter: Any = llm._driver.executor.drafter
-            model = getattr(drafter, "model", drafter)
             model.draft_engine = _Misleading(model.draft_engine)
             drafter._may_copy = lambda request: False
-        return OwnEngine(llm)
+        return OwnEngine(llm, self.reuses_prefill)
 
 
 class OwnEngine:
     """Times an `LLM` as it streams."""
 
-    def __init__(self, llm: LLM) -> None:
-        self._llm = llm
+    def __init__(self, llm: LLM, reuses_prefill: bool = False) -> None:
+        self._llm, self._reuses_prefill = llm, reuses_prefill
+        self._last_prompts: list[list[int]] = []
         executor = llm._driver.executor
         model = getattr(executor.drafter, "model", executor.drafter)
         self._target: Any = executor.engine
@@ -70,6 +82,9 @@ class OwnEngine:
             prediction=work.prediction,
             draft_len=None if work.speculates else 0,
         )
+        if self._reuses_prefill and work.prompts != self._last_prompts:
+            self._empty_target_cache()
+        self._last_prompts = work.prompts
         prompt_tokens, self._num_prefilled = sum(map(len, work.prompts)), 0
         start, first, cache_bytes = time.perf_counter(), None, 0
         for requests in self.steps(work.prompts, params):
@@ -128,6 +143,18 @@ class OwnEngine:
         target.free(_PROBE_REQUEST)
         return {str(count): statistics.median(times) for count, times in seconds.items()}
 
+    def score(self, tokens: list[int]) -> NDArray[numpy.float32]:
+        """Returns the target's `[len(tokens), vocab]` logits, in a form that a pipe can carry."""
+        feed = Feed(_PROBE_REQUEST, tokens, len(tokens), num_logits=len(tokens))
+        logits = self._target.forward([feed]).float().cpu().numpy().copy()
+        self._target.free(_PROBE_REQUEST)
+        return logits
+
+    def _empty_target_cache(self) -> None:
+        """Makes a new prompt run whole, and keeps old ones from adding to the peak memory."""
+        if isinstance(target := self._target, NativeEngine):
+            target.cache = PagedCache(target.cache.pool.num_pages, target.cache.page_size)
+
     def _schedule_and_count(self) -> ScheduledRequests:
         scheduled = self._schedule()
         self._num_prefilled += sum(len(r.context_chunk or ()) for r in scheduled.context_requests)
@@ -151,14 +178,25 @@ class _Totals:
         return cls(time.perf_counter(), native_seconds(), tokens, steps)
 
 
-class _Misleading:
-    """A draft engine that is as sure and as costly as before, but about other tokens."""
+class _Wrapper:
+    """A draft engine that passes on whatever it does not define."""
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
+
+
+class _Unshared(_Wrapper):
+    """Leaves nothing for a later request to find, so that each has its whole prompt read."""
+
+    def forward(self, feeds: Sequence[Feed]) -> Tensor:
+        return self._engine.forward([replace(feed, cache_salt=None) for feed in feeds])
+
+
+class _Misleading(_Wrapper):
+    """As sure and as costly as before, but about other tokens."""
 
     def forward(self, feeds: Sequence[Feed]) -> Tensor:
         logits = self._engine.forward(feeds)

@@ -12,7 +12,7 @@ from specstep import __version__
 from specstep.bench import peers
 from specstep.bench.config import MODES, STORED
 from specstep.bench.engines.base import EngineSpec, Work
-from specstep.bench.engines.own import OwnEngine
+from specstep.bench.engines.own import OwnEngine, OwnSpec
 from specstep.bench.prompts import Prompt, shortest
 from specstep.bench.run import Case, Run
 from specstep.ops.machine import measure_flops, measure_read_bandwidth
@@ -56,12 +56,15 @@ def _machine() -> dict[str, Any]:
     }
 
 
+def _own_spec(run: Run, precision: str, draft: str | None = None) -> OwnSpec:
+    return dataclasses.replace(run.own(precision, draft), reuses_prefill=run.config.reuses_prefill)
+
+
 def _own(run: Run, precision: str) -> Iterator[_Contender]:
-    caches = run.config.reuses_prefill
     if "plain" in run.selection.engines:
-        yield _Contender(PLAIN, run.own(precision, caches=caches), run.prompts, speculates=False)
+        yield _Contender(PLAIN, _own_spec(run, precision), run.prompts, speculates=False)
     for draft in run.config.drafts if "speculative" in run.selection.engines else ():
-        yield _Contender(SPECULATIVE + draft, run.own(precision, draft, caches=caches), run.prompts)
+        yield _Contender(SPECULATIVE + draft, _own_spec(run, precision, draft), run.prompts)
 
 
 def _peers(run: Run, precision: str) -> Iterator[_Contender]:
@@ -72,7 +75,7 @@ def _peers(run: Run, precision: str) -> Iterator[_Contender]:
         if spec.draft:
             yield _Contender("transformers assisted", spec, prompts, True, tokens)
     for name, server in peers.llama_engines(run, precision).items():
-        server = dataclasses.replace(server, caches_prompts=run.config.reuses_prefill)
+        server = dataclasses.replace(server, reuses_prefill=run.config.reuses_prefill)
         yield _Contender(name, server, run.prompts)
 
 
@@ -95,7 +98,7 @@ def _cases(run: Run, precision: str, contenders: list[_Contender]) -> Iterator[C
 
 
 def _inspect(run: Run, precision: str) -> None:
-    spec = run.own(precision, caches=run.config.reuses_prefill)
+    spec = _own_spec(run, precision)
     labels = {"suite": "decode", "precision": precision}
     run.ask(labels | {"kind": "weights"}, spec, OwnEngine.describe)
     # A pass that rank 0 began alone would wait for the others for ever.

@@ -1,6 +1,6 @@
 """The decode suite's figures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from specstep.bench.figures import Row, Tables, Totals, group, ratio
 from specstep.bench.peers import LLAMA_PLAIN
@@ -8,6 +8,7 @@ from specstep.bench.results import Record
 from specstep.bench.suites.decode import PASS_ROWS, PLAIN, SPECULATIVE
 
 SPEEDS = "Decode speed, tokens/s"
+SUBSETS = "Equal prompts: decode speed, where engines ran different ones"
 LIMITS = "specstep against the machine's limit"
 
 _GB = 1e9
@@ -27,6 +28,7 @@ def summarize(records: list[Record]) -> Tables:
     return {
         "Machine": [_machine(machine)],
         SPEEDS: list(_speeds(timings)),
+        SUBSETS: list(_subsets(timings)),
         "Speculation": list(_speculation(timings)),
         "Prefill and memory": list(_prefill(timings)),
         LIMITS: list(_limits(records, machine)),
@@ -57,6 +59,29 @@ def _speeds(timings: list[Record]) -> Iterator[Row]:
         yield row
 
 
+def _subsets(timings: list[Record]) -> Iterator[Row]:
+    """For each set of prompts that an engine ran, gives every engine that ran at least those."""
+    for (precision, mode), part in group(timings, "precision", "mode").items():
+        engines = group(part, "engine")
+        sets = {_prompts(records): name for name, records in engines.items()}
+        if len(sets) == 1:
+            continue
+        for prompts in sorted(sets, key=len, reverse=True):
+            row = {"precision": precision, "mode": mode, "prompts of": sets[prompts]}
+            for name, records in engines.items():
+                if prompts <= _prompts(records):
+                    speed = _speed_on(prompts, records)
+                    yield row | {"engine": name, "prompts": len(prompts), "overall": speed}
+
+
+def _prompts(records: list[Record]) -> frozenset[str]:
+    return frozenset(record["prompt"] for record in records)
+
+
+def _speed_on(prompts: Set[str], records: list[Record]) -> float | None:
+    return Totals.of(record for record in records if record["prompt"] in prompts).decode_speed
+
+
 def _speculation(timings: list[Record]) -> Iterator[Row]:
     for row, records in _engines(timings):
         totals = Totals.of(records)
@@ -70,11 +95,13 @@ def _speculation(timings: list[Record]) -> Iterator[Row]:
 
 def _prefill(timings: list[Record]) -> Iterator[Row]:
     for (precision, engine), records in group(timings, "precision", "engine").items():
-        values = [record["value"] for record in records]
-        cold = Totals(each for each in values if 2 * each["cached_tokens"] < each["prompt_tokens"])
+        prefills = [record for record in records if not record["value"]["cached_tokens"]]
+        cold = Totals.of(prefills)
         yield {
             "precision": precision,
             "engine": engine,
+            "prefills": len(prefills),
+            "mean prompt": ratio(cold["prompt_tokens"], len(prefills)),
             "prefill tokens/s": cold.prefill_speed,
             "first token, s": cold.first_token_seconds,
             "peak GB": Totals.of(records).most("peak_bytes") / _GB,
@@ -119,16 +146,25 @@ def _ratios(timings: list[Record]) -> Iterator[Row]:
     for (precision, mode), part in group(timings, "precision", "mode").items():
         engines = group(part, "engine")
         for name, ours, theirs in _COMPARISONS:
-            for engine in (engine for engine in engines if engine.startswith(ours)):
-                against = [
-                    (value, other)
-                    for other, records in engines.items()
-                    if other.startswith(theirs) and (value := _paired(engines[engine], records))
-                ]
-                if against:
-                    value, other = min(against)
-                    row = {"precision": precision, "mode": mode, "measure": name}
-                    yield row | {"engine": engine, "against": other, "ratio": value}
+            forms = {form: records for form, records in engines.items() if form.startswith(theirs)}
+            for engine in (engine for engine in engines if forms and engine.startswith(ours)):
+                for note, form in _opponents(forms):
+                    shared = _prompts(engines[engine]) & _prompts(forms[form])
+                    row = {"precision": precision, "mode": mode, "measure": name + note}
+                    row |= {"engine": engine, "against": form, "prompts": len(shared)}
+                    yield row | {"ratio": _paired(engines[engine], forms[form])}
+
+
+def _opponents(forms: dict[str, list[Record]]) -> Iterator[tuple[str, str]]:
+    """Yields a peer's fastest form on the prompts that all of them ran, after a note.
+
+    If that form ran fewer prompts than others, the fastest of those follows.
+    """
+    shared = frozenset.intersection(*map(_prompts, forms.values()))
+    ranked = sorted(forms, key=lambda form: -(_speed_on(shared, forms[form]) or 0))
+    yield "", ranked[0]
+    if (fullest := max(ranked, key=lambda form: len(forms[form]))) != ranked[0]:
+        yield " of those that ran the most prompts", fullest
 
 
 def _paired(ours: list[Record], theirs: list[Record]) -> float | None:

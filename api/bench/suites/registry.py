@@ -13,7 +13,7 @@ from specstep.bench.prompts import shortest
 from specstep.bench.report import table
 from specstep.bench.results import Record, Results
 from specstep.bench.run import Run
-from specstep.bench.suites import decode, decode_tables, rules, scaling, workloads
+from specstep.bench.suites import decode, decode_tables, divergence, rules, scaling, workloads
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,7 @@ SUITES = {
     "decode": Suite(decode.measure, decode_tables.summarize, _tables, "a model"),
     "prediction": _comparison(workloads.prediction, "decode_speed"),
     "rules": Suite(rules.measure, rules.summarize, _tables, "a draft model"),
+    "divergence": Suite(divergence.measure, divergence.summarize, _tables, "a model"),
     "prefill": _comparison(workloads.prefill, "prefill_speed"),
     "batch": _comparison(workloads.batch, "throughput"),
     "worst-case": _comparison(workloads.worst_case, "decode_speed", "a draft model"),
