@@ -1,23 +1,29 @@
 """Estimates how long a model's pass takes, by its number of rows."""
 
 import math
-from bisect import bisect
 from collections import deque
-from statistics import median_low
 
-_BUCKETS_PER_DOUBLING = 2
-_SAMPLES_KEPT = 9
-_STALE_AFTER = 500
-_DRIFT_RATE = 0.2
-_MAX_DRIFT_STEP = 0.2
+import numpy as np
+
+# The curve's logarithm is corrected at two knots for each doubling of the rows.
+_KNOTS_PER_DOUBLING = 2
+_KNOTS = np.arange(28)
+# Standard deviations, as shares of a pass's time: of one timing, of the machine's speed from one
+# pass to the next, and of the guess's error from one knot to the next.
+_NOISE, _DRIFT, _BEND = 0.05, 0.025, 0.12
+_BEND_COVARIANCE = _BEND**2 * np.minimum.outer(_KNOTS, _KNOTS)
+# The share of a surprise's square that is put down to a jump in the machine's speed.
+_JUMP = 0.3
+# What is known fades over about this many timings, so rows that once looked slow are tried again.
+_MEMORY = 500
 
 
 class PassCost:
-    """A roofline curve, bent to fit the passes that have been timed.
+    """A roofline curve, bent by a Kalman filter to fit the passes that have been timed.
 
-    Timings are noisy, and drift with the context's length and the machine's load. So each range
-    of row counts keeps a median, and one shared factor follows the drift: a range that has not
-    run lately then stays comparable with those that have.
+    The policy times only the passes that it chooses, so a number of rows that wrongly looks dear
+    is seldom put right. A surprise is therefore first blamed on the machine's load, which moves
+    the whole curve, and a slow one counts for less than a fast one.
 
     Args:
         seconds: A guess at a pass of one row.
@@ -27,56 +33,45 @@ class PassCost:
 
     def __init__(self, seconds: float, free_rows: float) -> None:
         self._seconds, self._free_rows = seconds, free_rows
-        self._samples: dict[int, deque[float]] = {}
-        self._last_timed: dict[int, int] = {}
-        self._num_timings = 0
-        self._drift = 0.0
-        self._buckets: list[int] = []
-        self._log_errors: list[float] = []
+        self._log_errors = [0.0] * len(_KNOTS)
+        self._covariance = _BEND_COVARIANCE + 100  # The guess's level says next to nothing.
+        self._timed_knots: deque[int] = deque(maxlen=_MEMORY)
 
     def __call__(self, rows: int) -> float:
         """Returns the seconds that a pass of this many rows is expected to take."""
         if rows <= 0:
             return 0.0
-        return self._roofline(rows) * math.exp(self._drift + self._log_error(_place(rows)))
+        knot, share = _place(rows)
+        below, above = self._log_errors[knot : knot + 2]
+        roofline = self._seconds * (1 + (rows / self._free_rows) ** 3) ** (1 / 3)
+        return roofline * math.exp(below + share * (above - below))
 
     def has_timed(self, rows: int) -> bool:
-        """Says whether passes of about this many rows have been timed lately."""
-        return round(_place(rows)) in self._buckets
+        """Says whether passes of about this many rows have been timed lately.
+
+        One is not enough: the first pass of a size pays for warming up.
+        """
+        return self._timed_knots.count(round(sum(_place(rows)))) > 1
 
     def record(self, rows: int, seconds: float) -> None:
         """Takes in the time of one pass."""
-        bucket, seconds = round(_place(rows)), max(seconds, 1e-9)
-        if bucket in self._buckets:
-            error = math.log(seconds / self(rows))
-            self._drift += _DRIFT_RATE * max(-_MAX_DRIFT_STEP, min(error, _MAX_DRIFT_STEP))
-        samples = self._samples.setdefault(bucket, deque(maxlen=_SAMPLES_KEPT))
-        samples.append(math.log(seconds / self._roofline(rows)) - self._drift)
-        self._num_timings += 1
-        self._last_timed[bucket] = self._num_timings
+        knot, share = _place(rows)
+        self._timed_knots.append(round(knot + share))
+        weights = np.zeros(len(_KNOTS))
+        weights[knot : knot + 2] = 1 - share, share
+        surprise = math.log(max(seconds, 1e-9) / self(rows))
 
-        # Forgetting a range that once looked slow lets it be tried again.
-        for stale in [
-            b for b, t in self._last_timed.items() if t < self._num_timings - _STALE_AFTER
-        ]:
-            del self._samples[stale], self._last_timed[stale]
-        # One timing is not trusted: the first pass of a size pays for warming up.
-        self._buckets = sorted(b for b, kept in self._samples.items() if len(kept) > 1)
-        self._log_errors = [median_low(self._samples[b]) for b in self._buckets]
-
-    def _roofline(self, rows: int) -> float:
-        return self._seconds * (1 + (rows / self._free_rows) ** 3) ** (1 / 3)
-
-    def _log_error(self, place: float) -> float:
-        buckets, errors = self._buckets, self._log_errors
-        if not buckets:
-            return 0.0
-        above = bisect(buckets, place)
-        if above in (0, len(buckets)):
-            return errors[0 if above == 0 else -1]
-        share = (place - buckets[above - 1]) / (buckets[above] - buckets[above - 1])
-        return errors[above - 1] + share * (errors[above] - errors[above - 1])
+        errors, covariance = np.array(self._log_errors), self._covariance
+        errors += (errors @ weights - errors) / _MEMORY
+        covariance += (_BEND_COVARIANCE - covariance) / _MEMORY + (_DRIFT**2 + _JUMP * surprise**2)
+        spread = covariance @ weights
+        gain = spread / (spread @ weights + _NOISE**2 + max(surprise, 0) ** 2)
+        covariance -= gain[:, None] * spread
+        self._log_errors = (errors + gain * surprise).tolist()
 
 
-def _place(rows: int) -> float:
-    return _BUCKETS_PER_DOUBLING * math.log2(rows)
+def _place(rows: int) -> tuple[int, float]:
+    """Returns the knot at or below `rows`, and the share of the way to the next."""
+    place = min(_KNOTS_PER_DOUBLING * math.log2(rows), len(_KNOTS) - 1)
+    knot = min(int(place), len(_KNOTS) - 2)
+    return knot, place - knot

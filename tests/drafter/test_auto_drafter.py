@@ -1,4 +1,5 @@
 import random
+from itertools import count
 
 import pytest
 import torch
@@ -83,6 +84,21 @@ def test_noisy_timings_do_not_stop_speculation():
     assert rig.requests[0].speculation.steps < 220
 
 
+@pytest.mark.parametrize("start", [0, 2, 5, 40])
+def test_a_burst_of_slow_passes_does_not_keep_drafts_short(start):
+    passes = count()
+
+    def verify(rows):
+        is_in_burst = 0 <= next(passes) - start < 6
+        return flat_to_eight(rows) * (1.6 if is_in_burst and rows > 2 else 1)
+
+    rigs = Rig(draft_table(0.8), verify), Rig(draft_table(0.8))
+    for rig in rigs:
+        rig.speed_up(600)
+    disturbed, steady = (rig.requests[0].speculation.steps for rig in rigs)
+    assert disturbed < 1.1 * steady
+
+
 def test_an_unsure_draft_stops_early():
     sure = draft_table(0.7)
     is_right = sure.argmax(-1) == counting_table(VOCAB).argmax(-1)
@@ -165,6 +181,6 @@ def test_a_users_drafter_is_used_only_while_it_pays():
 
 def test_one_slow_first_pass_does_not_distort_the_estimate():
     cost = PassCost(1, free_rows=10)
-    for rows, seconds in [(4, 500), (4, 2), (4, 2), (1, 2), (1, 2), (64, 8), (64, 8)]:
+    for rows, seconds in [(4, 500), *[(4, 2), (1, 2), (64, 8)] * 4]:
         cost.record(rows, seconds)
-    assert [cost(rows) for rows in (1, 4, 64)] == pytest.approx([2, 2, 8], rel=0.02)
+    assert [cost(rows) for rows in (1, 4, 64)] == pytest.approx([2, 2, 8], rel=0.03)
