@@ -97,7 +97,11 @@ SPECSTEP_EXPORT int replay(const Threaded<Replay>& work) {
         if (step->kind == Step::kColumns) call.copy_columns(*step);
         if (step->kind == Step::kGather && !call.gather(*step)) unfinished = step;
       }
-      team.wait();
+      if (step + 1 < end && step[1].kind == Step::kLinear) {
+        wait_before_linear(call.linear(step[1]).matrix, team);
+      } else {
+        team.wait();
+      }
       if (unfinished == step) break;
     }
   });

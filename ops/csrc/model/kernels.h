@@ -16,6 +16,9 @@ struct LinearCall {
 
 void run_linear(const LinearCall& call, const Team& team);
 
+// `team.wait()`, during which a thread that is early fetches its first weights of `matrix`.
+void wait_before_linear(const Matrix& matrix, const Team& team);
+
 // `ops/cpu_calls.py` has a message for each of these numbers.
 enum Fault { kNone, kRowStarts, kPositions, kPastRotary, kPastTable, kPageNumber };
 

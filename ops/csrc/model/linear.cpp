@@ -11,6 +11,11 @@ constexpr int64_t kBlockBytes = kRegisters * 16 << 10;
 constexpr int64_t kClaimColumns = 512;
 // How far ahead of a lone tile each plane is prefetched.
 constexpr int64_t kPrefetchBytes = 1024;
+// Several tiles take turns at this much of each plane, which stays in the first-level cache.
+// Narrower vectors read slowly enough for the second level, and only lose by short turns.
+constexpr int64_t kRunBytes = kLanes == 16 ? 2 << 10 : 1 << 20;
+// The most that a thread fetches of the next matrix while it waits.
+constexpr int64_t kHeadStartBytes = 256 << 10;
 // A smaller share of the weights is not worth restarting the streams for.
 constexpr int64_t kLeastClaimBytes = 128 << 10;
 
@@ -39,11 +44,17 @@ INLINE void convert(const float* x, Int8Format::Input& input) {
   input.first_sum = kRounderBits - kByteOffset * reduce(sums, kAdd);
 }
 
+template <class Format>
+int64_t least_claim(const Layout<Format>& layout) {
+  return ceil_div(kLeastClaimBytes, layout.steps * kPlanes * sizeof(typename Format::Cell));
+}
+
 // One chunk of rows on its way through the matrix. Every thread holds a copy.
 template <class Format>
 class Chunk {
   using Input = typename Format::Input;
   static constexpr int64_t kCellBytes = sizeof(typename Format::Cell);
+  static constexpr int64_t kUnitRows = Format::kTwins ? 2 : 1;  // Tiles do not part twins.
 
  public:
   // `inputs` is ordered `[tile][step][row of the tile]`.
@@ -51,29 +62,32 @@ class Chunk {
       : call_(call),
         layout_(layout),
         rows_(rows),
-        tiles_({0, rows.size()}, kTileRows),
+        tiles_({0, ceil_div(rows.size(), kUnitRows)},
+               kTileRows / kUnitRows - (Format::kTwins && rows.size() > kTileRows)),
         inputs_(inputs) {}
 
   // Norms and converts some of the chunk's rows.
   void prepare_inputs(Range mine) const {
     for (int64_t t = 0; t < tiles_.count(); ++t) {
-      const Range tile = tiles_[t], rows = tile.overlap(mine);
-      for (int64_t row = rows.begin; row < rows.end; ++row) {
-        prepare_row(row, inputs_ + tile.begin * layout_.steps + row - tile.begin, tile.size());
-      }
+      const Range tile = tile_rows(t), rows = tile.overlap(mine);
+      for (int64_t row = rows.begin; row < rows.end; ++row) prepare_row(row, tile);
     }
   }
 
   void compute(const Team& team) const {
-    const int64_t least = ceil_div(kLeastClaimBytes, layout_.steps * kPlanes * kCellBytes);
-    team.claim(layout_.strips, least, [&](Range strips) {
+    team.claim(layout_.strips, least_claim(layout_), [&](Range strips) {
       const EvenSplit groups(strips, kClaimColumns / kStripWidth);
       for (int64_t g = 0; g < groups.count(); ++g) compute_strips(groups[g]);
     });
   }
 
  private:
-  void prepare_row(int64_t row, Input* out, int64_t stride) const {
+  Range tile_rows(int64_t tile) const {
+    const Range units = tiles_[tile];
+    return {units.begin * kUnitRows, std::min(units.end * kUnitRows, rows_.size())};
+  }
+
+  void prepare_row(int64_t row, Range tile) const {
     static thread_local Scratch scratch;
     const int64_t size = call_.matrix.inputs, padded = layout_.steps * Format::kDepth;
     const float* x = call_.x + (rows_.begin + row) * size;
@@ -87,8 +101,11 @@ class Chunk {
       std::fill(copy + size, copy + padded, 0.0f);
       x = copy;
     }
-    for (int64_t step = 0; step < layout_.steps; ++step) {
-      convert(x + step * Format::kDepth, out[step * stride]);
+    Input* out = inputs_ + tile.begin * layout_.steps;
+    for (int64_t k = 0; k < padded; k += Format::kDepth, out += tile.size()) {
+      Input input;
+      convert(x + k, input);
+      place_input<Format>(input, row - tile.begin, tile.size(), out);
     }
   }
 
@@ -105,33 +122,37 @@ class Chunk {
         const int64_t following = strip + 1 < strips.end ? layout_.index(strip + 1, steps.begin)
                                   : is_last              ? layout_.index(strips.end, 0)
                                                          : layout_.index(strips.begin, steps.end);
-        if (b == 0) std::fill_n(sums, rows, Pair{});
-        if (is_last) prefetch_outputs(strip);
         accumulate(strip, steps, following, sums);
-        if (is_last) finish(strip, sums);
       }
     }
   }
 
-  // A lone tile streams its weights from memory. Several tiles reuse them from the cache, and
-  // each fetches its part of the `following` cells, so memory is busy all the while.
+  // A lone tile streams its weights from memory. Several take turns at a short run of them, and
+  // each fetches its part of the next run, or of the `following` cells, so memory is never idle.
   void accumulate(int64_t strip, Range steps, int64_t following, Pair* sums) const {
-    const int64_t first = layout_.index(strip, steps.begin), count = tiles_.count();
-    const int64_t stride = ceil_div(kCellBytes, count);
-    int64_t ahead = count == 1 ? first * kCellBytes + kPrefetchBytes : following * kCellBytes;
-    for (int64_t t = 0; t < count; ++t, ahead += stride * steps.size()) {
-      const Range rows = tiles_[t];
-      const Input* inputs = inputs_ + rows.begin * layout_.steps + steps.begin * rows.size();
-      const Tile<Format> tile{layout_, first, steps.size(), inputs, sums + rows.begin,
-                              ahead,   stride};
-      with_constant<kTileRows>(rows.size(), [&](auto size) { multiply<size()>(tile); });
+    const int64_t count = tiles_.count(), stride = ceil_div(kCellBytes, count);
+    const int64_t length = count == 1 ? steps.size() : kRunBytes / kCellBytes;
+    for (int64_t begin = steps.begin; begin < steps.end; begin += length) {
+      const int64_t end = std::min(begin + length, steps.end), first = layout_.index(strip, begin);
+      const int64_t next = end < steps.end ? first + length : following;
+      int64_t ahead = count == 1 ? first * kCellBytes + kPrefetchBytes : next * kCellBytes;
+      for (int64_t t = 0; t < count; ++t, ahead += stride * (end - begin)) {
+        const Range rows = tile_rows(t);
+        const Input* inputs = inputs_ + rows.begin * layout_.steps + begin * rows.size();
+        const Tile<Format> tile{layout_, first, end - begin, inputs, sums + rows.begin,
+                                ahead,   stride};
+        if (begin == 0) std::fill_n(tile.sums, rows.size(), Pair{});
+        if (end == layout_.steps) prefetch_outputs(strip, rows);
+        with_constant<kTileRows>(rows.size(), [&](auto size) { multiply<size()>(tile); });
+        if (end == layout_.steps) finish(strip, rows, tile.sums);
+      }
     }
   }
 
   // Each row's results lie in a line of their own, which no hardware prefetcher foresees.
-  void prefetch_outputs(int64_t strip) const {
+  void prefetch_outputs(int64_t strip, Range rows) const {
     const int64_t width = call_.matrix.outputs_per_strip(), stride = call_.matrix.outputs;
-    for (int64_t row = rows_.begin; row < rows_.end; ++row) {
+    for (int64_t row = rows_.begin + rows.begin; row < rows_.begin + rows.end; ++row) {
       for (int64_t column = 0; column < width; column += kCacheLine / sizeof(float)) {
         const int64_t at = row * stride + strip * width + column;
         prefetch(call_.out + at);
@@ -140,7 +161,7 @@ class Chunk {
     }
   }
 
-  void finish(int64_t strip, const Pair* sums) const {
+  void finish(int64_t strip, Range rows, const Pair* sums) const {
     const Matrix& matrix = call_.matrix;
     const int64_t column = strip * matrix.outputs_per_strip(), left = matrix.outputs - column;
     Pair bias = {};
@@ -150,14 +171,16 @@ class Chunk {
                                : load_some(values + column + kLanes, left - kLanes);
     }
     const bool gated = matrix.gated;
-    const int64_t stride = matrix.outputs, end = rows_.end * stride;
+    const int64_t stride = matrix.outputs;
     const float* residual = call_.residual;
     float* out = call_.out;
     const auto write = [&](int64_t at, Floats value, int64_t count) INLINE_LAMBDA {
       store_some(out + at, residual ? value + load_some(residual + at, count) : value, count);
     };
-    for (int64_t at = rows_.begin * stride + column; at < end; at += stride, ++sums) {
-      const Floats low = sums->low + bias.low, high = sums->high + bias.high;
+    int64_t at = (rows_.begin + rows.begin) * stride + column;
+    for (int64_t r = 0; r < rows.size(); ++r, at += stride) {
+      const Pair sum = own_sums<Format>(sums, r, rows.size());
+      const Floats low = sum.low + bias.low, high = sum.high + bias.high;
       write(at, gated ? silu(low) * high : low, left);
       if (!gated) write(at + kLanes, high, left - kLanes);
     }
@@ -183,7 +206,8 @@ void run(const LinearCall& call, const Layout<Format>& layout, const Team& team)
   const EvenSplit chunks({0, call.rows}, kChunkRows);
   for (int64_t c = 0; c < chunks.count(); ++c) {
     if (c > 0) team.wait();
-    const int64_t rows = chunks[c].size(), share = ceil_div(rows, team.size);
+    // An even share keeps two threads from writing to one cache line.
+    const int64_t rows = chunks[c].size(), share = round_up(ceil_div(rows, team.size), 2);
     const Chunk<Format> chunk(call, layout, chunks[c], team.share<Input>(rows * layout.steps));
     chunk.prepare_inputs({team.index * share, (team.index + 1) * share});
     team.wait();
@@ -195,4 +219,22 @@ void run(const LinearCall& call, const Layout<Format>& layout, const Team& team)
 
 void run_linear(const LinearCall& call, const Team& team) {
   with_layout(call.matrix, [&](auto layout) { run(call, layout, team); });
+}
+
+void wait_before_linear(const Matrix& matrix, const Team& team) {
+  const char *next = nullptr, *end = nullptr;
+  int64_t plane_bytes = 0;
+  with_layout(matrix, [&](auto layout) {
+    const Range strips = team.first_claim(layout.strips, least_claim(layout));
+    const int64_t strip_bytes = layout.steps * sizeof *layout.cells(0);
+    next = layout.data + strips.begin * strip_bytes;
+    end = next + std::min(strips.size() * strip_bytes, kHeadStartBytes / kPlanes);
+    plane_bytes = layout.plane_bytes;
+  });
+  team.wait([&] {
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      prefetch_to_second_level(next + plane * plane_bytes);
+    }
+    return (next += kCacheLine) < end;
+  });
 }

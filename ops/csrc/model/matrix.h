@@ -42,6 +42,7 @@ template <class T>
 struct FloatFormat {
   static constexpr int kDepth = kPlanes;  // Inputs in a step.
   static constexpr int kScaleBytes = 0;
+  static constexpr bool kTwins = false;
   using Cell = FloatCell<T>;
   // One row's activations for a step.
   struct Input {
@@ -57,6 +58,8 @@ struct Int8Format {
   static constexpr int kQuads = 2, kDepth = 4 * kQuads * kPlanes;
   using Scales = FloatCell<Bfloat16>;
   static constexpr int kScaleBytes = sizeof(Scales);
+  // VNNI's products outrun its loads, so rows go in twins, which share them. See `tile.h`.
+  static constexpr bool kTwins = kByteOffset != 0;
   struct Cell {
     struct {
       Ints low, high;

@@ -29,6 +29,12 @@ class Team {
   // Waits for the others, and starts `claim` from 0 again. It spins, because OpenMP's barrier
   // makes a system call, and a small model's kernels last only microseconds.
   void wait() const {
+    wait([] { return false; });
+  }
+
+  // The same, calling `chore` meanwhile for as long as it returns true.
+  template <class Chore>
+  void wait(Chore chore) const {
     const int64_t round = shared_.round.load(std::memory_order_relaxed);
     if (++shared_.arrived == size) {
       shared_.arrived.store(0, std::memory_order_relaxed);
@@ -36,7 +42,9 @@ class Team {
       shared_.round.store(round + 1, std::memory_order_release);
       return;
     }
-    for (int64_t spins = 0; shared_.round.load(std::memory_order_acquire) == round; ++spins) {
+    const auto is_waiting = [&] { return shared_.round.load(std::memory_order_acquire) == round; };
+    while (is_waiting() && chore()) continue;
+    for (int64_t spins = 0; is_waiting(); ++spins) {
       if (spins < kSpins) {
         relax();
       } else if (spins < 2 * kSpins) {
@@ -52,16 +60,22 @@ class Team {
   // and the rest go to whoever is free, ever smaller, so a slowed core holds nobody up.
   template <class Body>
   void claim(int64_t count, int64_t least, Body body) const {
-    const auto piece = [&](int64_t left) { return std::max(least, left / (2 * size)); };
-    const int64_t first = std::min(piece(count), ceil_div(count, size)), base = first * size;
-    Range mine = {index * first, (index + 1) * first};
+    Range mine = first_claim(count, least);
+    const int64_t base = mine.size() * size;
     while (mine.begin < count) {
       body(mine.overlap({0, count}));
       if (base >= count) return;
-      const int64_t next = piece(count - base - shared_.claimed.load(std::memory_order_relaxed));
+      const int64_t left = count - base - shared_.claimed.load(std::memory_order_relaxed);
+      const int64_t next = piece(left, least);
       mine.begin = base + shared_.claimed.fetch_add(next, std::memory_order_relaxed);
       mine.end = mine.begin + next;
     }
+  }
+
+  // The first piece that `claim` gives this thread. It may reach past `count`.
+  Range first_claim(int64_t count, int64_t least) const {
+    const int64_t items = std::min(piece(count, least), ceil_div(count, size));
+    return {index * items, (index + 1) * items};
   }
 
   // Returns the same memory to every thread.
@@ -86,6 +100,8 @@ class Team {
     std::atomic<int64_t> round{0};
     alignas(kCacheLine) std::atomic<int64_t> claimed{0};
   };
+
+  int64_t piece(int64_t left, int64_t least) const { return std::max(least, left / (2 * size)); }
 
   explicit Team(Shared& shared)
       : index(omp_get_thread_num()), size(omp_get_num_threads()), shared_(shared) {}

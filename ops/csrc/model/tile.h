@@ -1,10 +1,42 @@
 // The inner loops of `linear`: a few rows against one strip, over a run of steps.
 #pragma once
 
+#include <cstddef>
+
 #include "matrix.h"
 
 // Two sums a row, and four registers for weights, an input and a mask.
 constexpr int kTileRows = (kRegisters - 4) / 2;
+
+// Twins are rows 2n and 2n + 1 of a tile. Their inputs alternate every 32 bits, so one load gives
+// the even lanes one's and the odd lanes the other's. That vector meets the weights as they are,
+// for the first sums, and with neighbouring lanes swapped, for the second. The swapped weights
+// take the registers of a row, so a full tile has no twins.
+template <class Format>
+constexpr bool has_twin(int64_t row, int64_t rows) {
+  return Format::kTwins && rows < kTileRows && (row | 1) < rows;
+}
+
+INLINE Pair swapped(Pair pair) { return {partners(pair.low, 1), partners(pair.high, 1)}; }
+
+// Picks one row's sums out of its tile's.
+template <class Format>
+INLINE Pair own_sums(const Pair* sums, int64_t row, int64_t rows) {
+  if (!has_twin<Format>(row, rows)) return sums[row];
+  const Ints in_first = (lane_numbers() & 1) == int32_t(row & 1);
+  const Pair first = sums[row & ~1], second = swapped(sums[row | 1]);
+  return {in_first ? first.low : second.low, in_first ? first.high : second.high};
+}
+
+// Writes one row's input among those of its tile for a step.
+template <class Format>
+INLINE void place_input(const typename Format::Input& input, int64_t row, int64_t rows,
+                        typename Format::Input* inputs) {
+  if (!has_twin<Format>(row, rows)) return void(inputs[row] = input);
+  const char* from = reinterpret_cast<const char*>(&input);
+  char* to = reinterpret_cast<char*>(inputs + (row & ~1)) + 4 * (row & 1);
+  UNROLL for (size_t at = 0; at < sizeof input; at += 4) std::memcpy(to + 2 * at, from + at, 4);
+}
 
 template <class Format>
 struct Tile {
@@ -66,33 +98,50 @@ INLINE Floats scale_sum(Ints sum, Floats scale) {
   return madd(Floats(sum), scale, scale * -kRounder);
 }
 
+// Repeats the 32 bits at `offset` in a row's input, by turns with its twin's.
+template <class Vector, int Rows>
+INLINE Vector spread(const Int8Format::Input* inputs, int row, int offset) {
+  const auto bytes = [&](int r) INLINE_LAMBDA { return reinterpret_cast<const char*>(inputs + r); };
+  if (!has_twin<Int8Format>(row, Rows)) return repeat<Vector, uint32_t>(bytes(row) + offset);
+  return repeat<Vector, uint64_t>(bytes(row & ~1) + 2 * offset);
+}
+
 template <int Rows>
 __attribute__((noinline)) void multiply(const Tile<Int8Format>& tile) {
+  using Input = Int8Format::Input;
+  constexpr int kForms = has_twin<Int8Format>(0, Rows) ? 2 : 1;  // Straight, and swapped.
   const auto [shared_layout, first, steps, all_inputs, all_sums, first_ahead, ahead_stride] = tile;
   const auto layout = shared_layout;
   for (int64_t step = 0; step < steps; ++step) {
-    const auto* inputs = all_inputs + step * Rows;
+    const Input* inputs = all_inputs + step * Rows;
     const int64_t ahead = first_ahead + step * ahead_stride;
     Ints low[Rows], high[Rows];
-    UNROLL for (int r = 0; r < Rows; ++r) low[r] = high[r] = Ints{} + inputs[r].first_sum;
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      low[r] = high[r] = spread<Ints, Rows>(inputs, r, offsetof(Input, first_sum));
+    }
     for_each_cell(layout, first + step, ahead, [&](int plane, const auto& cell) INLINE_LAMBDA {
       UNROLL for (int quad = 0; quad < Int8Format::kQuads; ++quad) {
-        const auto weights = cell.quads[quad];
-        const int k = 4 * (plane * Int8Format::kQuads + quad);
+        auto weights = cell.quads[quad];
+        if constexpr (kForms == 2) weights = {in_register(weights.low), in_register(weights.high)};
+        const Ints lows[] = {weights.low, partners(weights.low, 1)};
+        const Ints highs[] = {weights.high, partners(weights.high, 1)};
         UNROLL for (int r = 0; r < Rows; ++r) {
-          const Ints input = Ints{} + read<int32_t>(inputs[r].values + k);
-          low[r] = dot_bytes(weights.low, input, low[r]);
-          high[r] = dot_bytes(weights.high, input, high[r]);
+          const Ints input = spread<Ints, Rows>(inputs, r, 4 * (plane * Int8Format::kQuads + quad));
+          low[r] = dot_bytes(lows[r % kForms], input, low[r]);
+          high[r] = dot_bytes(highs[r % kForms], input, high[r]);
         }
       }
     });
     prefetch(layout.scales() + ahead / sizeof(Int8Format::Cell));
-    const Pair scale = layout.scales()[first + step].widen();
+    const Pair straight = layout.scales()[first + step].widen();
     Pair* sums = opaque(all_sums);  // The registers are full, so these stay in memory.
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      const Floats input_scale = splat(inputs[r].scale);
-      sums[r].low = madd(scale_sum(low[r], scale.low), input_scale, sums[r].low);
-      sums[r].high = madd(scale_sum(high[r], scale.high), input_scale, sums[r].high);
+    UNROLL for (int form = 0; form < kForms; ++form) {
+      const Pair scale = form ? swapped(straight) : straight;
+      UNROLL for (int r = form; r < Rows; r += kForms) {
+        const Floats input_scale = spread<Floats, Rows>(inputs, r, offsetof(Input, scale));
+        sums[r].low = madd(scale_sum(low[r], scale.low), input_scale, sums[r].low);
+        sums[r].high = madd(scale_sum(high[r], scale.high), input_scale, sums[r].high);
+      }
     }
   }
 }

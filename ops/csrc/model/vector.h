@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -52,6 +53,7 @@ INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE void store(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
 INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+INLINE void prefetch_to_second_level(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // Hides where a pointer came from, so that the compiler keeps nothing derived from it aside.
 template <class T>
@@ -95,7 +97,9 @@ INLINE Floats load(const Float16* from) {
 #endif
 
 // Keeps a loaded vector from being loaded again for each use; loads limit the larger tiles.
-INLINE Words in_register(Words value) {
+// It also keeps a chain of integer sums from being reordered into more terms than registers.
+template <class Vector>
+INLINE Vector in_register(Vector value) {
 #if defined(__AVX2__)
   asm("" : "+v"(value));
 #endif
@@ -137,7 +141,7 @@ INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
   const auto w = __m512i(weights), x = __m512i(inputs);
   const auto flipped = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
   const auto pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), flipped);
-  return sum + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+  return in_register(sum + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))));
 }
 
 #elif defined(__AVX2__)
@@ -146,7 +150,7 @@ constexpr int kByteOffset = 0;
 INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
   const auto w = __m256i(weights), x = __m256i(inputs);
   const auto pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
-  return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  return in_register(sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
 }
 
 #else
@@ -188,8 +192,16 @@ INLINE void store_some(float* to, Floats value, int64_t count) {
 }
 
 INLINE Ints lane_numbers() {
-  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return read<Ints>(kNumbers);
+  Ints numbers = {};
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// Fills a vector with copies of the `Unit` at `from`.
+template <class Vector, class Unit>
+INLINE Vector repeat(const void* from) {
+  typedef Unit Units __attribute__((vector_size(sizeof(Vector))));
+  return Vector(Units{} + read<Unit>(from));
 }
 
 // Gives each lane the value of the lane whose number differs from its own in the bit `distance`.
