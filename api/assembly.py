@@ -14,6 +14,7 @@ from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import MAX_DRAFT_LEN
 from specstep.drafter import Drafter, ModelDrafter, NGramDrafter
 from specstep.drafter.auto_drafter import AUTO_DRAFT_LEN, AutoDrafter
+from specstep.drafter.lookahead_drafter import LookaheadDrafter
 from specstep.drafter.pass_cost import PassCost
 from specstep.drafter.translated_engine import TranslatedEngine
 from specstep.executor import PyExecutor
@@ -21,6 +22,7 @@ from specstep.models import ModelEngine
 from specstep.models.checkpoint import Checkpoint
 from specstep.models.loaded_model import open_model
 from specstep.models.loading import EngineOptions, load_engine
+from specstep.models.native_engine import NativeEngine
 from specstep.pairing import find_translation
 from specstep.sampler import TorchSampler
 from specstep.settings import Settings
@@ -71,7 +73,9 @@ def assemble(
         draft_engine = load_engine(draft, _draft_options(settings, options, engine))
         if translation:
             draft_engine = TranslatedEngine(draft_engine, translation)
-        model = ModelDrafter(draft_engine, sampler, MAX_DRAFT_LEN)
+        looks_ahead = isinstance(draft_engine, NativeEngine) and device.type == "cpu"
+        drafter_type = LookaheadDrafter if looks_ahead else ModelDrafter
+        model = drafter_type(draft_engine, sampler, MAX_DRAFT_LEN)
     executor = PyExecutor(
         engine,
         sampler,
@@ -102,10 +106,11 @@ def _make_sampler(
 
 
 def _draft_options(settings: Settings, target: EngineOptions, engine: Any) -> EngineOptions:
-    is_cheapened = settings.draft_quantization == "auto" and target.device.type == "cpu"
+    is_int8_by_default = settings.draft_quantization == "auto" and target.device.type == "cpu"
+    is_int8 = is_int8_by_default or settings.draft_quantization == "int8"
     return dataclasses.replace(
         target,
-        quantization="int8" if is_cheapened or settings.draft_quantization == "int8" else None,
+        quantization="int8" if is_int8 else None,
         max_seq_len=None,
         # Its tokens may be dearer than the target's, and it has only the memory that is left.
         max_cache_tokens=getattr(engine, "cache_tokens", None),

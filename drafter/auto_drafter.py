@@ -13,6 +13,7 @@ from specstep.core.sampling_params import MAX_DRAFT_LEN
 from specstep.drafter.acceptance import UNDRAFTED, AcceptanceModel, Kind, copy_kind, model_kind
 from specstep.drafter.alternates import Candidate, find_candidates
 from specstep.drafter.base import Drafter
+from specstep.drafter.copier import Copier, Match
 from specstep.drafter.length_policy import (
     Option,
     Plan,
@@ -20,8 +21,8 @@ from specstep.drafter.length_policy import (
     worth_a_row,
     worth_another_pass,
 )
+from specstep.drafter.lookahead_drafter import LookaheadDrafter
 from specstep.drafter.model_drafter import ModelDrafter
-from specstep.drafter.ngram_drafter import Match, NGramDrafter
 from specstep.drafter.pass_cost import PassCost
 
 AUTO_DRAFT_LEN = 16
@@ -94,7 +95,8 @@ class AutoDrafter(Drafter):
         adds_alternates: bool = False,
     ) -> None:
         self.model = model
-        self._copier = NGramDrafter()
+        self._lookahead = model if isinstance(model, LookaheadDrafter) else None
+        self._copier = self._lookahead.copier if self._lookahead else Copier()
         self._may_copy = may_copy
         self._verify_cost, self._draft_cost = verify_cost, draft_cost
         self._clock = clock
@@ -259,7 +261,9 @@ class AutoDrafter(Drafter):
             self._record_pass(requests, self._lap() / num_passes)
 
     def _after_pass(self, requests: list[LlmRequest], confidences: list[float]) -> list[bool]:
-        self._record_pass(requests, self._lap())
+        lookahead, seconds = self._lookahead, self._lap()
+        if not (lookahead and lookahead.skipped_pass):
+            self._record_pass(requests, seconds)
         self._rows += len(requests)
         gains = []
         for request, confidence in zip(requests, confidences, strict=True):
@@ -269,9 +273,11 @@ class AutoDrafter(Drafter):
             choice.refusals.append(choice.survival * (1 - chance))
             choice.survival *= chance
             gains.append(choice.survival * self._acceptance.chance(request.request_id, UNDRAFTED))
-        worth = worth_another_pass(
-            gains, self._rows, self._speed, self._verify_cost, self._draft_cost
-        )
+        pricing = self._rows, self._speed, self._verify_cost
+        if lookahead and lookahead.skips_next_pass:
+            worth = worth_a_row(gains, *pricing)
+        else:
+            worth = worth_another_pass(gains, *pricing, self._draft_cost)
         fixed = [self._choices[request.request_id].is_fixed for request in requests]
         return self._communicator.broadcast(list(map(operator.or_, worth, fixed)))
 

@@ -19,7 +19,7 @@ Proceed: TypeAlias = Callable[[list[LlmRequest], list[float]], Sequence[bool]]
 
 
 @dataclass(slots=True)
-class _Draft:
+class Draft:
     """One request's drafts in one round."""
 
     request: LlmRequest
@@ -29,12 +29,14 @@ class _Draft:
 
     @property
     def is_complete(self) -> bool:
+        """Whether no further draft fits or could be kept."""
         tokens = self.tokens
         has_ended = isinstance(tokens, list) and tokens[-1] in self.request.end_token_ids
         return has_ended or len(tokens) == self.limit
 
     @property
     def is_pending(self) -> bool:
+        """Whether the request is yet to have these drafts verified."""
         request = self.request
         return request.draft_tokens is self.tokens and len(request.tokens) == self.start
 
@@ -58,7 +60,7 @@ class ModelDrafter(Drafter):
         self.sampler = sampler
         self.max_draft_len = check_int("max_draft_len", max_draft_len)
         self._cache = draft_engine if isinstance(draft_engine, BoundedCache) else None
-        self._last_drafts: dict[int, _Draft] = {}
+        self._last_drafts: dict[int, Draft] = {}
         self._logits_buffer = torch.empty(0, 0, 0)
 
     @property
@@ -97,7 +99,7 @@ class ModelDrafter(Drafter):
             num_valid = last.start + request.num_kept_of(last.tokens)
             self.draft_engine.truncate(request.request_id, min(num_valid, len(request.tokens) - 1))
 
-    def _begin(self, request: LlmRequest) -> _Draft | None:
+    def _begin(self, request: LlmRequest) -> Draft | None:
         length = len(request.tokens)
         # The last draft is never fed, so it needs no room in the draft's own context.
         draft_limit = self.draft_engine.max_seq_len + 1
@@ -105,12 +107,12 @@ class ModelDrafter(Drafter):
         limit = min(self.max_draft_len, request.room_for_drafts(target_limit), draft_limit - length)
         if limit <= 0 or request.is_finished:
             return None
-        draft = _Draft(request, length, limit)
+        draft = Draft(request, length, limit)
         if self._cache and not self._cache.reserve(self._feed(draft), limit - 1):
             return None
         return draft
 
-    def _feed(self, draft: _Draft) -> Feed:
+    def _feed(self, draft: Draft) -> Feed:
         request = draft.request
         return Feed(
             request.request_id,
@@ -121,7 +123,7 @@ class ModelDrafter(Drafter):
             cache_salt=request.cache_salt,
         )
 
-    def _run(self, drafts: list[_Draft], proceed: Proceed | None) -> None:
+    def _run(self, drafts: list[Draft], proceed: Proceed | None) -> None:
         keep_logits, max_steps = self.return_generation_logits, drafts[0].limit
         active = list(range(len(drafts)))
         for step in range(max_steps):

@@ -28,6 +28,11 @@ class SuffixAutomaton:
         """The length of the longest suffix that occurred before, and where it ended then."""
         return self._repeat
 
+    @property
+    def repeat_state(self) -> int:
+        """The state of that suffix, from which `follow` can track a continuation of the text."""
+        return max(self._link[self._last], 0)
+
     def append(self, token: int) -> None:
         """Adds a token to the end of the text."""
         edges, link, longest = self._edges, self._link, self._longest

@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 from specstep.core.ranks.distributed import DistributedColumns
+from specstep.drafter.pass_cost import PassCost
 from specstep.ops.cpu_gather import SharedColumns
 from support.pairs import engines, is_idle, visible
 from support.rank_checks import (
@@ -42,6 +43,19 @@ def check_seeded_output_is_one_ranks_in_any_set_up():
             assert visible(llm.generate(PROMPTS, MIXED)) == expected, options
             assert not mismatches(llm)
             assert is_idle(llm)
+
+
+def check_ranks_run_the_same_alternates():
+    options = params(60, temperature=1.5, seed=3, logprobs=1)
+    expected, taken = visible(run_alone(PROMPTS, options)), []
+    with load(max_batch_size=1, random_seed=0, strict_ranks=True) as llm:
+        executor = llm._driver.executor
+        # Only rank 0's estimates may count.
+        executor.drafter._draft_cost = PassCost(1e-12, free_rows=10)
+        executor.drafter._verify_cost = PassCost(1, free_rows=1 if RANK else 30)
+        executor.stats.record = lambda requests: taken.extend(r.took_alternate for r in requests)
+        assert visible(llm.generate(PROMPTS, options)) == expected
+    assert any(taken)
 
 
 def check_preemption_and_unequal_thread_counts_change_nothing():
