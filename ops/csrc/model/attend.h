@@ -21,12 +21,14 @@ struct Query {
 struct Prefetcher {
   const char* streams[kSpanBlocks];
   int64_t bytes = 0, done = 0;
+  // Spreads the fetches over all of a span's arithmetic. Bunched together, they would stall it.
+  int64_t stride = kCacheLine;
 
   // Fetches a line of each stream, and returns the new `done`.
   INLINE int64_t fetch(int64_t offset) const {
     if (offset >= bytes) return offset;
     UNROLL for (const char* stream : streams) prefetch(stream + offset);
-    return offset + kCacheLine;
+    return offset + stride;
   }
 };
 
@@ -54,10 +56,14 @@ struct Product {
     Floats tile[Queries][kTileVectors];
     float* out = sums + first * sums_stride;
     const float* factors = left + first * left_stride;
-    UNROLL for (int q = 0; q < Queries; ++q) UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      tile[q][v] = from_zero ? Floats{} : load(out + q * sums_stride + v * kLanes);
+    const float* in = out;
+    UNROLL for (int q = 0; q < Queries; ++q, in = opaque(in + sums_stride)) {
+      UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        tile[q][v] = from_zero ? Floats{} : load(in + v * kLanes);
+      }
     }
-    for (int64_t i = terms.begin; i < terms.end; ++i) {
+    int64_t i = terms.begin;
+    do {
       done = opaque(&ahead)->fetch(done);  // Its pointers would crowd the registers.
       Floats vectors[kTileVectors];
       UNROLL for (int v = 0; v < kTileVectors; ++v) vectors[v] = load(right[v] + i * right_stride);
@@ -65,10 +71,10 @@ struct Product {
         const Floats factor = splat(factors[q * left_stride + i]);
         UNROLL for (int v = 0; v < kTileVectors; ++v) add_product(tile[q][v], vectors[v], factor);
       }
-    }
+    } while (++i < terms.end);
     const int64_t stride = sums_stride;
-    UNROLL for (int q = 0; q < Queries; ++q) UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      store(out + q * stride + v * kLanes, tile[q][v]);
+    UNROLL for (int q = 0; q < Queries; ++q, out = opaque(out + stride)) {
+      UNROLL for (int v = 0; v < kTileVectors; ++v) store(out + v * kLanes, tile[q][v]);
     }
     ahead.done = done;
   }
@@ -164,6 +170,8 @@ class Group {
     }
     ahead_.bytes = first < block_count_ ? kBlock * head_dim_ * sizeof(T) : 0;
     ahead_.done = 0;
+    const int64_t terms = tiles_.count() * head_dim_ * kSpan / kTileWidth;
+    ahead_.stride = std::clamp<int64_t>(ceil_div(ahead_.bytes, terms), kCacheLine / 4, kCacheLine);
   }
 
   void score_span(int64_t first) {

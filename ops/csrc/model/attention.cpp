@@ -66,8 +66,9 @@ template <class T>
 void round_as_cached(float* head, int64_t size) {
   for (int64_t d = 0; d < size; d += kLanes) {
     T cached[kLanes] = {};
-    for (int64_t i = 0; i < std::min<int64_t>(kLanes, size - d); ++i) narrow(head[d + i], cached[i]);
-    store_some(head + d, load(cached), size - d);
+    const int64_t count = std::min<int64_t>(kLanes, size - d);
+    for (int64_t i = 0; i < count; ++i) narrow(head[d + i], cached[i]);
+    store_some(head + d, load(cached), count);
   }
 }
 
