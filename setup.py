@@ -7,6 +7,7 @@ from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 LAYERS = ("executor", "drafter", "sampler", "models", "ops", "core")
 FOLDERS = {"specstep": "api", **{f"specstep.{layer}": layer for layer in LAYERS}}
@@ -28,6 +29,8 @@ LIBRARY_PATHS = {
     "model": list(PATH_FLAGS),
     "sampling": ["portable", "avx2", "avx512"],
 }
+# The paths `avx512_bf16` and `amx` are a few more kernels in this library, which spares two builds.
+OPT_IN_LIBRARY = ("model", "avx512_vnni")
 # Contraction is off so that a sum rounds the same way in every tile and tail.
 COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wall"]
 OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]
@@ -42,6 +45,7 @@ def kernel_library(name: str, path: str) -> Extension:
         sources=sorted(map(str, (SOURCES / name).glob("*.cpp"))),
         depends=sorted(map(str, headers)),
         include_dirs=[str(SOURCES)],
+        define_macros=[("SPECSTEP_OPT_IN", None)] if (name, path) == OPT_IN_LIBRARY else [],
         extra_compile_args=[*COMMON_FLAGS, *OPENMP, *PATH_FLAGS[path]],
         extra_link_args=OPENMP,
         py_limited_api=True,
@@ -68,6 +72,17 @@ class BuildInTurn(build_ext):
         """Builds one library at a time."""
         self.parallel = None
         super().build_extensions()
+
+    def build_extension(self, ext: Extension) -> None:
+        """Builds a library, without the opt-in paths if the assembler lacks their instructions."""
+        try:
+            super().build_extension(ext)
+        except CompileError:
+            if not ext.define_macros:
+                raise
+            self.warn(f"building {ext.name} again without the AVX-512 BF16 and AMX paths")
+            ext.define_macros = []
+            super().build_extension(ext)
 
 
 setup(

@@ -26,6 +26,12 @@ from specstep.ops.cpu_replay import ATTENTION, LINEAR, RecordedCall, Replay
 _linear_fields = Struct("3P2q").pack
 _attention_fields = Struct("2Pq").pack
 _CPU = torch.device("cpu")
+# The weights that an opt-in path has kernels of its own for, and the C++ `Dtype` that picks those.
+_OPT_IN_CODES = {
+    ("avx512_bf16", FLOAT_CODES[torch.bfloat16]): 4,
+    ("amx", FLOAT_CODES[torch.bfloat16]): 5,
+    ("amx", cpu_calls.INT8_CODE): 6,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +41,7 @@ class _Weight:
     outputs: int
     gated: bool
     nbytes: int
-    library: ctypes.CDLL  # Each path has its own layout.
+    path: str  # Each has its own layout.
     owned: object
 
 
@@ -43,7 +49,7 @@ class CpuBackend:
     """A `Backend` on one instruction-set path.
 
     Attributes:
-        path: The path that was asked for, or the fastest one.
+        path: The path that was asked for, or the fastest default one.
     """
 
     device = _CPU
@@ -56,8 +62,15 @@ class CpuBackend:
             raise SpecstepError(f"there are no C++ model kernels for the path {self.path!r}")
         self._library = library
         self._library.packed_bytes.restype = ctypes.c_int64
-        # The x86 paths give the same bits; the portable one has no fused multiply-add.
+        if self.path == "amx" and not library.allow_amx():
+            raise SpecstepError(
+                f"Linux refuses this process the use of AMX; set {native.PATH_VARIABLE} to "
+                "another path, or unset it"
+            )
+        # Paths share a name if they give the same bits. The portable one has no fused multiply-add.
         self.name = "cpu-x86" if library.fuses_multiply_add() else "cpu-portable"
+        if self.path in native.OPT_IN_PATHS:
+            self.name = f"cpu-{self.path}"
         self._arena = Arena()
         self._recording: list[RecordedCall] | None = None
 
@@ -81,12 +94,13 @@ class CpuBackend:
 
         source_code = FLOAT_CODES[parts[0].dtype]
         code = cpu_calls.INT8_CODE if quantization else source_code
+        code = _OPT_IN_CODES.get((self.path, code), code)
         shape = pack("P4q", 0 if bias is None else bias.data_ptr(), code, inputs, outputs, gated)
         nbytes = self._library.packed_bytes(pack("P", 0) + shape)
         memory = self._arena.allocate(nbytes)
         matrix = pack("P", memory.address) + shape
         self._library.pack(matrix + pack("P2q", stacked.data_ptr(), source_code, get_num_threads()))
-        return _Weight(matrix, inputs, outputs, gated, nbytes, self._library, (memory, bias))
+        return _Weight(matrix, inputs, outputs, gated, nbytes, self.path, (memory, bias))
 
     def linear(
         self,
@@ -169,7 +183,7 @@ class CpuBackend:
         self._recording.append(call)
 
     def _own(self, weight: PackedWeight) -> _Weight:
-        if not isinstance(weight, _Weight) or weight.library is not self._library:
+        if not isinstance(weight, _Weight) or weight.path != self.path:
             raise ValueError("the weight was packed by another backend or instruction-set path")
         return weight
 

@@ -14,6 +14,8 @@ PATH_VARIABLE = "SPECSTEP_CPU_PATH"
 REFERENCE = "reference"
 _OMP_PAUSE_SOFT = 1
 _NATIVE_PATHS = ("portable", "avx2", "avx512", "avx512_vnni")
+# These round the activations of bfloat16 weights. They live in the library of `avx512_vnni`.
+OPT_IN_PATHS = ("avx512_bf16", "amx")
 
 
 @functools.cache
@@ -26,17 +28,29 @@ def _open(name: str, path: str) -> ctypes.CDLL | None:
         return None
 
 
+def _can_run(path: str) -> bool:
+    probe = _open("probe", "portable")
+    if not (probe and probe.can_run(path.encode())):
+        return False
+    # An assembler that lacks their instructions builds the library without the opt-in paths.
+    return path not in OPT_IN_PATHS or hasattr(_open("model", "avx512_vnni"), "allow_amx")
+
+
 @functools.cache
 def available_paths() -> tuple[str, ...]:
-    """Lists the paths that this build and processor can run, slowest first."""
-    probe = _open("probe", "portable")
-    return (REFERENCE, *(path for path in _NATIVE_PATHS if probe and probe.can_run(path.encode())))
+    """Lists the paths that this build and processor can run: slowest first, opt-in ones last."""
+    return (REFERENCE, *filter(_can_run, (*_NATIVE_PATHS, *OPT_IN_PATHS)))
+
+
+def default_paths() -> tuple[str, ...]:
+    """Lists the available paths that need no opting in, slowest first."""
+    return tuple(path for path in available_paths() if path not in OPT_IN_PATHS)
 
 
 def current_path() -> str:
-    """Returns the path that `SPECSTEP_CPU_PATH` forces, or else the fastest one."""
+    """Returns the path that `SPECSTEP_CPU_PATH` forces, or else the fastest default one."""
     paths = available_paths()
-    path = os.environ.get(PATH_VARIABLE) or paths[-1]
+    path = os.environ.get(PATH_VARIABLE) or default_paths()[-1]
     if path not in paths:
         raise SpecstepError(
             f"{PATH_VARIABLE}={path!r} cannot run here; choose from {', '.join(paths)}"

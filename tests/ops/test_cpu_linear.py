@@ -4,10 +4,15 @@ import torch
 from scipy.linalg import hadamard
 from torch.testing import assert_close
 
+from specstep.core.errors import SpecstepError
+from specstep.ops import native
 from specstep.ops.backend import RmsNorm
 from specstep.ops.cpu import CpuBackend
 from specstep.ops.reference import ReferenceBackend, quantize_int8
+from support.checkpoints import tiny_checkpoint
 from support.cpu_paths import NATIVE_PATHS, X86_PATHS, threads
+from support.native import fresh_logits, native_engine, random_tokens
+from support.opt_in_paths import build_modelled_library, use_modelled_library
 
 FORMATS = [
     (torch.bfloat16, None),
@@ -17,10 +22,21 @@ FORMATS = [
 ]
 every_format = pytest.mark.parametrize(("dtype", "quantization"), FORMATS)
 gated_or_not = pytest.mark.parametrize("gated", [False, True])
+opt_in_paths = pytest.mark.parametrize("backend", native.OPT_IN_PATHS, indirect=True)
 
 
-@pytest.fixture(params=NATIVE_PATHS)
-def backend(request):
+@pytest.fixture(scope="module")
+def modelled_library(tmp_path_factory):
+    if "avx512_vnni" not in NATIVE_PATHS:
+        pytest.skip("the software model of the opt-in paths needs AVX-512 with VNNI")
+    return build_modelled_library(tmp_path_factory.mktemp("modelled"))
+
+
+@pytest.fixture(params=[*NATIVE_PATHS, *native.OPT_IN_PATHS])
+def backend(request, monkeypatch):
+    """Each path, on the processor's own instructions if it has them."""
+    if request.param not in native.available_paths():
+        use_modelled_library(monkeypatch, request.getfixturevalue("modelled_library"))
     return CpuBackend(request.param)
 
 
@@ -49,7 +65,8 @@ class Layer:
 def test_matches_the_reference(backend, dtype, quantization, gated, rows, outputs, inputs):
     layer = Layer(outputs, inputs, dtype, quantization, gated, rows)
     # For int8, the reference neither rotates its weights nor rounds its activations.
-    tolerance = 0.15 if quantization else 1e-5
+    rounds = dtype == torch.bfloat16 and backend.path in native.OPT_IN_PATHS
+    tolerance = 0.15 if quantization else 0.03 if rounds else 1e-5
     assert_close(layer.run(backend), layer.run(ReferenceBackend()), atol=tolerance, rtol=tolerance)
 
 
@@ -85,8 +102,7 @@ def test_the_gate_is_accurate_over_its_whole_range(backend):
 @every_format
 def test_a_row_has_the_same_bits_in_any_batch(backend, dtype, quantization):
     # Wide enough that the whole batch goes in chunks of rows and blocks of inputs.
-    inputs = 4200 if quantization else 1100
-    layer = Layer(40, inputs, dtype, quantization, gated=False, rows=270)
+    layer = Layer(40, 4200, dtype, quantization, gated=False, rows=270)
     whole = layer.run(backend)
     for count in (*range(1, 18), 29):
         rows = slice(count, 2 * count)
@@ -169,6 +185,49 @@ def test_int8_errs_less_than_plain_groups_of_32_among_outliers(backend):
     found = backend.linear(x, backend.pack([matrix], quantization="int8"))
     plain = plainly_rounded(x) @ plainly_rounded(matrix).T
     assert (found - x @ matrix.T).norm() < 0.8 * (plain - x @ matrix.T).norm()
+
+
+@opt_in_paths
+def test_an_opt_in_path_only_rounds_the_activations_to_nearest(backend):
+    matrix, x = torch.randn(70, 203).bfloat16(), torch.randn(37, 203)
+    x[:, 0] = 1 + torch.arange(37) / 256  # Every other one is a tie.
+    expected = x.bfloat16().double() @ matrix.double().T
+    assert_close(backend.linear(x, backend.pack([matrix])), expected.float(), atol=3e-5, rtol=0)
+
+
+@opt_in_paths
+@pytest.mark.parametrize(("dtype", "quantization"), FORMATS[1:])
+def test_an_opt_in_path_keeps_the_bits_of_other_weights(backend, dtype, quantization):
+    layer = Layer(50, 203, dtype, quantization, gated=True, rows=37)
+    assert torch.equal(layer.run(backend), layer.run(CpuBackend("avx2")))
+
+
+@opt_in_paths
+def test_a_model_rounds_only_when_asked_and_alike_in_any_pass(backend, monkeypatch, tmp_path):
+    model, tokens = tiny_checkpoint(tmp_path, dtype=torch.bfloat16), random_tokens(40)
+    monkeypatch.delenv(native.PATH_VARIABLE, raising=False)
+    default = native_engine(model)
+    monkeypatch.setenv(native.PATH_VARIABLE, backend.path)
+    engine = native_engine(model)
+    assert (default.kernels, engine.kernels) == ("cpu-x86", f"cpu-{backend.path}")
+    whole = fresh_logits(engine, tokens)
+    assert 1e-3 < (whole - fresh_logits(default, tokens)).abs().max() < 0.3
+    for count in (1, 5, 17):
+        assert torch.equal(fresh_logits(engine, tokens[:count]), whole[:count])
+
+
+def test_amx_leaves_no_thread_configured(modelled_library, monkeypatch):
+    use_modelled_library(monkeypatch, modelled_library)
+    with threads(3):
+        Layer(200, 70, torch.bfloat16, None, gated=False, rows=33).run(CpuBackend("amx"))
+    assert modelled_library.amx_configured_threads() == 0
+
+
+def test_a_refusal_of_amx_is_named(modelled_library, monkeypatch):
+    use_modelled_library(monkeypatch, modelled_library)
+    monkeypatch.setattr(modelled_library, "allow_amx", lambda: 0)
+    with pytest.raises(SpecstepError, match=r"refuses .* AMX"):
+        CpuBackend("amx")
 
 
 def test_no_rows_give_no_rows(backend):

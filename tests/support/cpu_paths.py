@@ -4,9 +4,9 @@ from contextlib import contextmanager
 
 import torch
 
-from specstep.ops.native import available_paths
+from specstep.ops.native import default_paths
 
-NATIVE_PATHS = available_paths()[1:]
+NATIVE_PATHS = default_paths()[1:]
 X86_PATHS = [path for path in NATIVE_PATHS if path != "portable"]
 
 

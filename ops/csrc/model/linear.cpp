@@ -1,6 +1,10 @@
 // `Backend.linear`: norm, matrix product, bias, gate and residual.
+#include "convert.h"
 #include "kernels.h"
 #include "tile.h"
+#ifdef SPECSTEP_OPT_IN
+#include "amx.h"
+#endif
 
 namespace {
 
@@ -11,42 +15,17 @@ constexpr int64_t kBlockBytes = kRegisters * 16 << 10;
 constexpr int64_t kClaimColumns = 512;
 // How far ahead of a lone tile each plane is prefetched.
 constexpr int64_t kPrefetchBytes = 1024;
-// Several tiles take turns at this much of each plane, which stays in the first-level cache.
+// Several tiles take turns at this much of a strip, which stays in the first-level cache.
 // Narrower vectors read slowly enough for the second level, and only lose by short turns.
-constexpr int64_t kRunBytes = kLanes == 16 ? 2 << 10 : 1 << 20;
+constexpr int64_t kRunBytes = kLanes == 16 ? 16 << 10 : 8 << 20;
 // The most that a thread fetches of the next matrix while it waits.
 constexpr int64_t kHeadStartBytes = 256 << 10;
 // A smaller share of the weights is not worth restarting the streams for.
 constexpr int64_t kLeastClaimBytes = 128 << 10;
 
-template <class Input>
-INLINE void convert(const float* x, Input& input) {
-  std::memcpy(input.values, x, sizeof input.values);
-}
-
-INLINE void convert(const float* x, Int8Format::Input& input) {
-  constexpr int kVectors = Int8Format::kDepth / kLanes;
-  Floats values[kVectors];
-  UNROLL for (int v = 0; v < kVectors; ++v) values[v] = load(x + v * kLanes);
-  hadamard(values);
-  // Compared as integers, NaN is the largest size, so it reaches the scale and the row's output.
-  Ints sizes = {};
-  UNROLL for (Floats value : values) sizes = kLarger(sizes, Ints(value) & 0x7fffffff);
-  const float largest = std::max(bit_cast<float>(reduce(sizes, kLarger)), 1e-28f);
-  const Floats inverse = splat(127 / largest);
-  Words sums = {};
-  UNROLL for (int v = 0; v < kVectors; ++v) {
-    const Words levels = Words(values[v] * inverse + kRounder) - kRounderBits;
-    store_low_bytes(input.values + v * kLanes, levels);
-    sums += levels;
-  }
-  input.scale = largest * (1.0f / 127);
-  input.first_sum = kRounderBits - kByteOffset * reduce(sums, kAdd);
-}
-
 template <class Format>
 int64_t least_claim(const Layout<Format>& layout) {
-  return ceil_div(kLeastClaimBytes, layout.steps * kPlanes * sizeof(typename Format::Cell));
+  return ceil_div(kLeastClaimBytes, layout.steps * layout.kStepBytes);
 }
 
 // One chunk of rows on its way through the matrix. Every thread holds a copy.
@@ -63,7 +42,7 @@ class Chunk {
         layout_(layout),
         rows_(rows),
         tiles_({0, ceil_div(rows.size(), kUnitRows)},
-               kTileRows / kUnitRows - (Format::kTwins && rows.size() > kTileRows)),
+               kMostRows<Format> / kUnitRows - (Format::kTwins && rows.size() > kTileRows)),
         inputs_(inputs) {}
 
   // Norms and converts some of the chunk's rows.
@@ -131,7 +110,7 @@ class Chunk {
   // each fetches its part of the next run, or of the `following` cells, so memory is never idle.
   void accumulate(int64_t strip, Range steps, int64_t following, Pair* sums) const {
     const int64_t count = tiles_.count(), stride = ceil_div(kCellBytes, count);
-    const int64_t length = count == 1 ? steps.size() : kRunBytes / kCellBytes;
+    const int64_t length = count == 1 ? steps.size() : kRunBytes / layout_.kStepBytes;
     for (int64_t begin = steps.begin; begin < steps.end; begin += length) {
       const int64_t end = std::min(begin + length, steps.end), first = layout_.index(strip, begin);
       const int64_t next = end < steps.end ? first + length : following;
@@ -143,7 +122,7 @@ class Chunk {
                                 ahead,   stride};
         if (begin == 0) std::fill_n(tile.sums, rows.size(), Pair{});
         if (end == layout_.steps) prefetch_outputs(strip, rows);
-        with_constant<kTileRows>(rows.size(), [&](auto size) { multiply<size()>(tile); });
+        multiply_rows(tile, rows.size());
         if (end == layout_.steps) finish(strip, rows, tile.sums);
       }
     }
@@ -218,23 +197,31 @@ void run(const LinearCall& call, const Layout<Format>& layout, const Team& team)
 }  // namespace
 
 void run_linear(const LinearCall& call, const Team& team) {
+#ifdef SPECSTEP_OPT_IN
+  if (with_amx_layout(call.matrix, [&](auto layout) { run(call, layout, team); })) return;
+#endif
   with_layout(call.matrix, [&](auto layout) { run(call, layout, team); });
 }
 
 void wait_before_linear(const Matrix& matrix, const Team& team) {
   const char *next = nullptr, *end = nullptr;
-  int64_t plane_bytes = 0;
+  int64_t planes = 0, plane_bytes = 0;
   with_layout(matrix, [&](auto layout) {
     const Range strips = team.first_claim(layout.strips, least_claim(layout));
     const int64_t strip_bytes = layout.steps * sizeof *layout.cells(0);
     next = layout.data + strips.begin * strip_bytes;
-    end = next + std::min(strips.size() * strip_bytes, kHeadStartBytes / kPlanes);
-    plane_bytes = layout.plane_bytes;
+    end = next + std::min(strips.size() * strip_bytes, kHeadStartBytes / layout.kPlanes);
+    planes = layout.kPlanes, plane_bytes = layout.plane_bytes;
   });
   team.wait([&] {
-    for (int plane = 0; plane < kPlanes; ++plane) {
+    for (int plane = 0; plane < planes; ++plane) {
       prefetch_to_second_level(next + plane * plane_bytes);
     }
     return (next += kCacheLine) < end;
   });
 }
+
+#ifdef SPECSTEP_OPT_IN
+// Returns whether this process may now use AMX. Only a build with the opt-in paths exports it.
+SPECSTEP_EXPORT int allow_amx() { return request_amx(); }
+#endif

@@ -9,7 +9,13 @@
 #include "runtime.h"
 
 constexpr int kStripWidth = 2 * kLanes;
-constexpr int kPlanes = 8;
+
+// Whether this build holds the opt-in paths. One build of AVX-512 with VNNI serves all three.
+#ifdef SPECSTEP_OPT_IN
+constexpr bool kOptIn = true;
+#else
+constexpr bool kOptIn = false;
+#endif
 
 // One value for each column of a strip.
 struct Pair {
@@ -40,6 +46,7 @@ struct FloatCell<Bfloat16> {
 // Weights as stored. A cell holds one input's weights.
 template <class T>
 struct FloatFormat {
+  static constexpr int kPlanes = 8;
   static constexpr int kDepth = kPlanes;  // Inputs in a step.
   static constexpr int kScaleBytes = 0;
   static constexpr bool kTwins = false;
@@ -48,6 +55,30 @@ struct FloatFormat {
   struct Input {
     float values[kDepth];
   };
+
+  static INLINE Pair weights(const Cell& cell) { return cell.widen(); }
+  static INLINE Floats spread(const Input& input, int plane) { return splat(input.values[plane]); }
+};
+
+// bfloat16 weights for the opt-in paths, whose activations are rounded to bfloat16 too. A lane
+// holds two neighbouring inputs' weights, and a step has as many planes as an AMX register rows.
+struct PairFormat {
+  static constexpr int kPlanes = 16, kDepth = 2 * kPlanes;
+  static constexpr int kScaleBytes = 0;
+  static constexpr bool kTwins = false;
+  struct Cell {
+    Words low, high;
+  };
+  struct Input {
+    Bfloat16 values[kDepth];
+  };
+
+  static INLINE Cell weights(const Cell& cell) {
+    return {in_register(cell.low), in_register(cell.high)};
+  }
+  static INLINE Words spread(const Input& input, int plane) {
+    return repeat<Words, uint32_t>(input.values + 2 * plane);
+  }
 };
 
 // A step's 64 weights and its 64 activations are each multiplied by a Hadamard matrix before they
@@ -55,7 +86,7 @@ struct FloatFormat {
 // it no longer coarsens the rest. A cell holds two quads of inputs, and a ninth plane holds each
 // column's scale.
 struct Int8Format {
-  static constexpr int kQuads = 2, kDepth = 4 * kQuads * kPlanes;
+  static constexpr int kPlanes = 8, kQuads = 2, kDepth = 4 * kQuads * kPlanes;
   using Scales = FloatCell<Bfloat16>;
   static constexpr int kScaleBytes = sizeof(Scales);
   // VNNI's products outrun its loads, so rows go in twins, which share them. See `tile.h`.
@@ -79,12 +110,17 @@ struct Matrix {
   Dtype dtype;
   int64_t inputs, outputs, gated;
 
+  bool is_int8() const { return dtype == kInt8 || dtype == kAmxInt8; }
+  bool is_in_pairs() const { return dtype == kPairs || dtype == kAmxPairs; }
   int64_t outputs_per_strip() const { return gated ? kLanes : kStripWidth; }
   int64_t strips() const { return ceil_div(outputs, outputs_per_strip()); }
 };
 
 template <class Format>
 struct Layout {
+  static constexpr int kPlanes = Format::kPlanes;
+  static constexpr int64_t kStepBytes = kPlanes * sizeof(typename Format::Cell);
+
   char* data;
   int64_t strips, steps, plane_bytes;
 
@@ -98,6 +134,10 @@ struct Layout {
   int64_t index(int64_t strip, int64_t step) const { return strip * steps + step; }
   auto* cells(int plane) const {
     return reinterpret_cast<typename Format::Cell*>(data + plane * plane_bytes);
+  }
+  // A strip's cells, counted across the planes and then along the steps.
+  auto& cell(int64_t strip, int64_t number) const {
+    return cells(number % kPlanes)[index(strip, number / kPlanes)];
   }
   auto* scales() const {
     return reinterpret_cast<Int8Format::Scales*>(data + kPlanes * plane_bytes);
@@ -113,7 +153,10 @@ struct Layout {
 // Calls `body` with the matrix's `Layout`.
 template <class Body>
 void with_layout(const Matrix& matrix, Body body) {
-  if (matrix.dtype == kInt8) return body(Layout<Int8Format>(matrix));
+  if (matrix.is_int8()) return body(Layout<Int8Format>(matrix));
+  if constexpr (kOptIn) {
+    if (matrix.is_in_pairs()) return body(Layout<PairFormat>(matrix));
+  }
   with_float_type(matrix.dtype,
                   [&](auto type) { body(Layout<FloatFormat<decltype(type)>>(matrix)); });
 }

@@ -102,8 +102,17 @@ void write_group(const Layout<Int8Format>& layout, int64_t strip, int64_t first,
 template <class T>
 void write_group(const Layout<FloatFormat<T>>& layout, int64_t strip, int64_t first,
                  const FloatCell<T> (&cells)[kGroup]) {
-  for (int64_t k = first; k < std::min(first + kGroup, layout.steps * kPlanes); ++k) {
-    layout.cells(k % kPlanes)[layout.index(strip, k / kPlanes)] = cells[k - first];
+  for (int64_t k = first; k < std::min(first + kGroup, layout.steps * layout.kPlanes); ++k) {
+    layout.cell(strip, k) = cells[k - first];
+  }
+}
+
+void write_group(const Layout<PairFormat>& layout, int64_t strip, int64_t first,
+                 const FloatCell<Bfloat16> (&cells)[kGroup]) {
+  for (int k = 0; k < kGroup && first + k < layout.steps * PairFormat::kDepth; k += 2) {
+    const Pair even = cells[k].widen(), odd = cells[k + 1].widen();
+    layout.cell(strip, (first + k) / 2) = {Words(even.low) >> 16 | Words(odd.low),
+                                           Words(even.high) >> 16 | Words(odd.high)};
   }
 }
 
@@ -128,8 +137,16 @@ float lane(Pair pair, int column) {
 template <class T>
 void read_row(const Layout<FloatFormat<T>>& layout, int64_t output, int64_t inputs, float* out) {
   for (int64_t k = 0; k < inputs; ++k) {
-    const int64_t index = layout.index(output / kStripWidth, k / kPlanes);
-    out[k] = lane(layout.cells(k % kPlanes)[index].widen(), output % kStripWidth);
+    out[k] = lane(layout.cell(output / kStripWidth, k).widen(), output % kStripWidth);
+  }
+}
+
+[[maybe_unused]] void read_row(const Layout<PairFormat>& layout, int64_t output, int64_t inputs,
+                               float* out) {
+  for (int64_t k = 0; k < inputs; ++k) {
+    const auto widen = [k](Words two) { return Floats(k % 2 ? two & 0xffff0000 : two << 16); };
+    const auto& [low, high] = layout.cell(output / kStripWidth, k / 2);
+    out[k] = lane({widen(low), widen(high)}, output % kStripWidth);
   }
 }
 
@@ -167,10 +184,14 @@ struct PackCall {
 };
 
 SPECSTEP_EXPORT int pack(const PackCall& call) {
+  if (kOptIn && call.matrix.is_in_pairs()) {
+    pack_strips<Bfloat16, PairFormat>(call.matrix, call.stacked, call.threads);
+    return 0;
+  }
   with_float_type(call.source_dtype, [&](auto type) {
     using T = decltype(type);
     const auto run =
-        call.matrix.dtype == kInt8 ? pack_strips<T, Int8Format> : pack_strips<T, FloatFormat<T>>;
+        call.matrix.is_int8() ? pack_strips<T, Int8Format> : pack_strips<T, FloatFormat<T>>;
     run(call.matrix, call.stacked, call.threads);
   });
   return 0;

@@ -4,6 +4,9 @@
 #include <cstddef>
 
 #include "matrix.h"
+#ifdef SPECSTEP_OPT_IN
+#include "model/instructions.h"
+#endif
 
 // Two sums a row, and four registers for weights, an input and a mask.
 constexpr int kTileRows = (kRegisters - 4) / 2;
@@ -46,6 +49,8 @@ struct Tile {
   Pair* sums;                            // `[rows]`, added to.
   // Each step prefetches a cell of every plane, at a byte offset that advances by `ahead_stride`.
   int64_t ahead, ahead_stride;
+
+  int64_t ahead_of(int64_t step) const { return ahead + step * ahead_stride; }
 };
 
 template <class Cell>
@@ -59,8 +64,8 @@ INLINE void for_each_cell(const Layout<Format>& layout, int64_t index, int64_t a
   using Cell = typename Format::Cell;
   const char* cell = layout.data + index * sizeof(Cell);
   const int64_t distance = ahead - index * sizeof(Cell);
-  // Unrolling all of int8's larger cells would only add to the build time.
-  constexpr int kUnrolled = std::is_same_v<Format, Int8Format> ? kPlanes / 2 : kPlanes;
+  // Unrolling all the cells of a deep step would only add to the build time.
+  constexpr int kPlanes = Format::kPlanes, kUnrolled = Format::kDepth > kPlanes ? 4 : kPlanes;
 #pragma GCC unroll 1
   for (int first = 0; first < kPlanes; first += kUnrolled) {
     UNROLL for (int plane = 0; plane < kUnrolled; ++plane) {
@@ -71,18 +76,18 @@ INLINE void for_each_cell(const Layout<Format>& layout, int64_t index, int64_t a
   }
 }
 
-template <int Rows, class T>
-__attribute__((noinline)) void multiply(const Tile<FloatFormat<T>>& tile) {
+template <int Rows, class Format>
+__attribute__((noinline)) void multiply(const Tile<Format>& tile) {
   const auto layout = tile.layout;
   Floats low[Rows], high[Rows];
   UNROLL for (int r = 0; r < Rows; ++r) low[r] = tile.sums[r].low, high[r] = tile.sums[r].high;
   for (int64_t step = 0; step < tile.steps; ++step) {
     const auto* inputs = tile.inputs + step * Rows;
-    const int64_t ahead = tile.ahead + step * tile.ahead_stride;
+    const int64_t ahead = tile.ahead_of(step);
     for_each_cell(layout, tile.first + step, ahead, [&](int k, const auto& cell) INLINE_LAMBDA {
-      const Pair weights = cell.widen();
+      const auto weights = Format::weights(cell);
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const Floats input = splat(inputs[r].values[k]);
+        const auto input = Format::spread(inputs[r], k);
         add_product(low[r], weights.low, input);
         add_product(high[r], weights.high, input);
       }
@@ -96,6 +101,11 @@ __attribute__((noinline)) void multiply(const Tile<FloatFormat<T>>& tile) {
 INLINE Floats scale_sum(Ints sum, Floats scale) {
   if constexpr (!kFusedMadd) return (Floats(sum) - kRounder) * scale;
   return madd(Floats(sum), scale, scale * -kRounder);
+}
+
+INLINE void add_scaled(Pair& sums, Ints low, Ints high, Pair weight_scale, Floats input_scale) {
+  sums.low = madd(scale_sum(low, weight_scale.low), input_scale, sums.low);
+  sums.high = madd(scale_sum(high, weight_scale.high), input_scale, sums.high);
 }
 
 // Repeats the 32 bits at `offset` in a row's input, by turns with its twin's.
@@ -139,9 +149,17 @@ __attribute__((noinline)) void multiply(const Tile<Int8Format>& tile) {
       const Pair scale = form ? swapped(straight) : straight;
       UNROLL for (int r = form; r < Rows; r += kForms) {
         const Floats input_scale = spread<Floats, Rows>(inputs, r, offsetof(Input, scale));
-        sums[r].low = madd(scale_sum(low[r], scale.low), input_scale, sums[r].low);
-        sums[r].high = madd(scale_sum(high[r], scale.high), input_scale, sums[r].high);
+        add_scaled(sums[r], low[r], high[r], scale, input_scale);
       }
     }
   }
+}
+
+// The most rows that `multiply_rows` takes.
+template <class Format>
+constexpr int kMostRows = kTileRows;
+
+template <class Format>
+INLINE void multiply_rows(const Tile<Format>& tile, int64_t rows) {
+  with_constant<kTileRows>(rows, [&](auto size) { multiply<size()>(tile); });
 }

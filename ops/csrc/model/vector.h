@@ -1,4 +1,5 @@
-// The only file that names an instruction set. Kernels are written over `Floats` and `Ints`.
+// With `instructions.h`, the only file that names an instruction set.
+// Kernels are written over `Floats` and `Ints`.
 #pragma once
 
 #include <algorithm>
