@@ -24,13 +24,10 @@ from specstep.drafter.length_policy import (
 from specstep.drafter.lookahead_drafter import LookaheadDrafter
 from specstep.drafter.model_drafter import ModelDrafter
 from specstep.drafter.pass_cost import PassCost
+from specstep.drafter.probe_budget import ProbeBudget
 
 AUTO_DRAFT_LEN = 16
 
-# The share of time that may go to finding out whether an idle draft model pays again.
-_PROBE_SHARE = 0.01
-# As a share of a step. A probe that looked free would run every step, and never be found dear.
-_MIN_PROBE_PRICE = 0.08
 # A model is likelier to be right where a text repeats, so a copy must be about this sure to win.
 _SURE_COPY = 0.8
 # A plan that promises less than this waits until plain decoding has been timed to compare with.
@@ -105,7 +102,7 @@ class AutoDrafter(Drafter):
         self._acceptance = AcceptanceModel()
         self._choices: dict[int, _Choice] = {}
         self._drafted_up_to: dict[int, int] = {}
-        self._probe_seconds = 0.0
+        self._probes = ProbeBudget(verify_cost, draft_cost)
         self._rows, self._repeated_rows, self._speed, self._lap_start = 0, 0, 0.0, 0.0
 
     def prepare_draft_tokens(self, scheduled: ScheduledRequests) -> None:
@@ -184,6 +181,8 @@ class AutoDrafter(Drafter):
         rows = self._rows + sum(choice.room for choice in choices if choice.is_fixed)
         plan = self._plan(options, rows)
         self._speed = plan.speed
+        if any(o.runs_model and length for o, length in zip(options, plan.lengths, strict=True)):
+            self._probes.note_use()
         idle = [
             index
             for index, option in enumerate(options)
@@ -232,18 +231,11 @@ class AutoDrafter(Drafter):
         return copy_chances[0] >= min(1.2 * model_chance - model_price, _SURE_COPY)
 
     def _pick_probe(self, choices: list[_Choice], idle: list[int]) -> int | None:
-        """Saves up a share of each step, and spends it on one draft for an idle request."""
+        """Picks the idle request that is cheapest to try one draft on, if a probe is due."""
         if not idle:
             return None
-        verify = self._verify_cost
-        self._probe_seconds += _PROBE_SHARE * verify(self._rows)
-        index = min(idle, key=lambda index: self._lag(choices[index].request))
-        price = self._draft_cost(self._lag(choices[index].request))
-        price += max(verify(self._rows + 1) - verify(self._rows), 0)
-        if self._probe_seconds < max(price, _MIN_PROBE_PRICE * verify(self._rows)):
-            return None
-        self._probe_seconds = 0.0
-        return index
+        lag, index = min((self._lag(choices[index].request), index) for index in idle)
+        return index if self._probes.allows(self._rows, lag) else None
 
     def _lag(self, request: LlmRequest) -> int:
         """Counts the tokens that the model must catch up on."""

@@ -143,7 +143,7 @@ class PyExecutor:
             )
         if len(fitting) < len(drafts):
             logits = request.py_draft_logits
-            request.draft_tokens = fitting
+            request.draft_tokens, request.alternates = fitting, ()
             request.py_draft_logits = None if logits is None else logits[: len(fitting)]
 
     def _record(self, scheduled: ScheduledRequests) -> None:

@@ -48,7 +48,9 @@ class NativeEngine:
         self.weight_bytes = weight_bytes
         self.cache_tokens = num_pages * page_size
         self.max_rows = _MAX_CPU_ROWS if self.device.type == "cpu" else _MAX_GPU_ROWS
-        self.runs_alternates = isinstance(decoder.backend, CpuBackend | ReferenceBackend)
+        self.runs_alternates = self.device.type == "cpu" and isinstance(
+            decoder.backend, CpuBackend | ReferenceBackend
+        )
         self.run_decoder = fastest_hidden_states(decoder)
 
     @property

@@ -132,3 +132,7 @@ def test_names_in_a_table_stay_text():
 def test_a_step_reads_the_weights_and_the_cache_as_it_then_is():
     timing = {"prompt_tokens": 80, "new_tokens": 20, "decode_tokens": 19, "cache_bytes": 1000}
     assert _bytes_read(timing, weight_bytes=5000) == 19 * (5000 + 900)
+
+
+def test_logits_with_nan_have_no_divergence_to_report():
+    assert divergence.compare(torch.zeros(1, 3), torch.full((1, 3), torch.nan))[0].isnan()

@@ -6,6 +6,7 @@ import torch
 
 from specstep import LlmRequest, ModelDrafter, PyExecutor, SamplingParams
 from specstep.drafter.auto_drafter import AutoDrafter
+from specstep.drafter.lookahead_drafter import LookaheadDrafter
 from specstep.drafter.pass_cost import PassCost
 from support.engines import FunctionDrafter, TableEngine, counting_table, make_sampler, run
 
@@ -30,13 +31,21 @@ class Rig:
     """An executor under `auto` whose passes advance a fake clock."""
 
     def __init__(
-        self, table, verify=flat_to_eight, draft=cheap, *, copies=False, model=None, **options
+        self,
+        table,
+        verify=flat_to_eight,
+        draft=cheap,
+        *,
+        copies=False,
+        model=None,
+        model_type=ModelDrafter,
+        **options,
     ):
         self.now, self.verify, sampler = 0.0, verify, make_sampler()
         target = TableEngine(counting_table(VOCAB), on_pass=lambda rows: self.spend(verify(rows)))
         self.draft = TableEngine(table, on_pass=lambda rows: self.spend(draft(rows)))
         drafter = AutoDrafter(
-            model or ModelDrafter(self.draft, sampler, 16),
+            model or model_type(self.draft, sampler, 16),
             PassCost(0.3, free_rows=10),
             PassCost(0.01, free_rows=10),
             may_copy=lambda request: copies,
@@ -97,6 +106,31 @@ def test_a_burst_of_slow_passes_does_not_keep_drafts_short(start):
         rig.speed_up(600)
     disturbed, steady = (rig.requests[0].speculation.steps for rig in rigs)
     assert disturbed < 1.1 * steady
+
+
+@pytest.mark.parametrize("factor", [100, 1000])
+def test_a_draft_that_warms_up_slowly_is_soon_tried_again(factor):
+    passes = count()
+    rig = Rig(draft_table(0.7), draft=lambda rows: cheap(rows) * (1 if next(passes) else factor))
+    rig.speed_up(128)
+    assert rig.requests[0].speculation.steps < 80
+
+
+def test_a_good_draft_as_slow_as_the_target_costs_little():
+    assert Rig(draft_table(0.7), draft=lambda rows: 1).speed_up(600) > 0.97
+
+
+def test_skipped_draft_passes_are_free_and_are_not_timed():
+    def run_with(model_type):
+        rig = Rig(draft_table(0.9), draft=lambda rows: 0.2, model_type=model_type)
+        request = LlmRequest(0, [*range(500), 0], SamplingParams(max_tokens=400))
+        run(rig.executor, [request])
+        assert rig.executor.drafter._draft_cost(1) == pytest.approx(0.2, rel=0.15)
+        return rig.now, request.speculation.steps
+
+    (seconds, steps), (usual_seconds, usual_steps) = map(run_with, (LookaheadDrafter, ModelDrafter))
+    assert seconds < 0.7 * usual_seconds
+    assert steps < usual_steps
 
 
 def test_an_unsure_draft_stops_early():

@@ -28,7 +28,7 @@ def compare(stored: Tensor, quantized: Tensor) -> tuple[Tensor, Tensor]:
         tokens agree.
     """
     p, q = (logits.double().log_softmax(-1) for logits in (stored, quantized))
-    return (p.exp() * (p - q)).nansum(-1), p.argmax(-1) == q.argmax(-1)
+    return (p.exp() * (p - q)).where(p != -torch.inf, 0).sum(-1), p.argmax(-1) == q.argmax(-1)
 
 
 def summarize(records: list[Record]) -> Tables:
