@@ -106,7 +106,12 @@ class AcceptanceModel:
         forms = self._requests.setdefault(request_id, {})
         key = kind if kind is UNDRAFTED else kind.source
         if key not in forms:
-            # The guess weighs less for a kind that rarely passes, so a request can stand out.
-            weight = 6 * max(self._rate(kind).value, 0.05) if kind is UNDRAFTED else 6
-            forms[key] = _Ratio(1, guess_weight=weight, fade=0.93)
+            forms[key] = _Ratio(1, guess_weight=self._guess_weight(kind), fade=0.93)
         return forms[key]
+
+    def _guess_weight(self, kind: Kind) -> float:
+        """Says in tokens how much a request must show before it counts as unlike the others."""
+        if kind is UNDRAFTED:
+            return 6 * max(self._rate(kind).value, 0.05)  # Less where drafts rarely pass.
+        # A model's own probabilities already say most of what a request's record could.
+        return 40 if kind.source in ("model", "alternate") else 6

@@ -19,6 +19,7 @@ from specstep.drafter.length_policy import (
     Plan,
     plan_lengths,
     worth_a_row,
+    worth_an_alternate,
     worth_another_pass,
 )
 from specstep.drafter.lookahead_drafter import LookaheadDrafter
@@ -276,7 +277,7 @@ class AutoDrafter(Drafter):
     def _choose_alternates(self, choices: list[_Choice]) -> list[list[Alternate]]:
         """Fills the rows that are still cheap with each request's likeliest alternates."""
         pricing = self._rows, self._speed, self._verify_cost
-        if worth_a_row([_GOOD_ALTERNATE], *pricing)[0]:
+        if worth_an_alternate([_GOOD_ALTERNATE], *pricing)[0]:
             for choice in choices:
                 if choice.refusals and not choice.is_fixed:
                     choice.candidates = find_candidates(choice.request)
@@ -286,7 +287,7 @@ class AutoDrafter(Drafter):
             for choice in choices
             for alternate, kind in choice.candidates
         ]
-        worth = iter(worth_a_row(gains, *pricing))
+        worth = iter(worth_an_alternate(gains, *pricing))
         return [[each.alternate for each in choice.candidates if next(worth)] for choice in choices]
 
     def _record_pass(self, requests: list[LlmRequest], seconds: float) -> None:

@@ -96,6 +96,12 @@ def worth_a_row(gains: Sequence[float], rows: int, speed: float, verify: Cost) -
     return _worth(gains, speed, lambda count: _added(verify, rows, count))
 
 
+def worth_an_alternate(gains: Sequence[float], rows: int, speed: float, verify: Cost) -> list[bool]:
+    """The same for alternates. One that is kept takes a row in the next pass as well."""
+    share_left = 1 - speed * _added(verify, rows, 1)
+    return worth_a_row([gain * share_left for gain in gains], rows, speed, verify)
+
+
 def _added(verify: Cost, rows: int, count: int) -> float:
     return max(verify(rows + count) - verify(rows), 0)
 
