@@ -216,6 +216,16 @@ def test_a_model_rounds_only_when_asked_and_alike_in_any_pass(backend, monkeypat
         assert torch.equal(fresh_logits(engine, tokens[:count]), whole[:count])
 
 
+@pytest.mark.parametrize("path", native.OPT_IN_PATHS)
+def test_the_software_model_gives_the_processors_bits(path, modelled_library, monkeypatch):
+    if path not in native.available_paths():
+        pytest.skip(f"this processor cannot run {path}")
+    layer = Layer(50, 203, torch.bfloat16, None, gated=True, rows=37)
+    real = layer.run(CpuBackend(path))
+    use_modelled_library(monkeypatch, modelled_library)
+    assert torch.equal(layer.run(CpuBackend(path)), real)
+
+
 def test_amx_leaves_no_thread_configured(modelled_library, monkeypatch):
     use_modelled_library(monkeypatch, modelled_library)
     with threads(3):
