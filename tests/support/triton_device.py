@@ -4,6 +4,7 @@ Triton reads TRITON_INTERPRET as it defines a kernel, its own library's included
 cannot do both. `tests/gpu/test_without_a_gpu.py` starts the interpreted run.
 """
 
+import numpy
 import pytest
 import torch
 
@@ -28,5 +29,20 @@ def _patch_the_language_once_per_function():
     InterpretedFunction.__call__ = call
 
 
+def _sum_products_in_order():
+    """The interpreter's `dot` calls BLAS, whose rounding may depend on a row's place in a tile."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def create_dot(builder, a, b, total, *options):
+        result = total.data.copy()
+        left, right = (numpy.asarray(x.data, result.dtype) for x in (a, b))
+        for k in range(left.shape[-1]):
+            result += left[:, k, None] * right[k]
+        return TensorHandle(result, total.dtype.scalar)
+
+    InterpreterBuilder.create_dot = create_dot
+
+
 if is_interpreted():
     _patch_the_language_once_per_function()
+    _sum_products_in_order()
