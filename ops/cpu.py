@@ -95,7 +95,8 @@ class CpuBackend:
         source_code = FLOAT_CODES[parts[0].dtype]
         code = cpu_calls.INT8_CODE if quantization else source_code
         code = _OPT_IN_CODES.get((self.path, code), code)
-        shape = pack("P4q", 0 if bias is None else bias.data_ptr(), code, inputs, outputs, gated)
+        bias_address = 0 if bias is None else bias.data_ptr()
+        shape = pack("P5q", bias_address, code, inputs, outputs, gated, native.prefers_one_stream())
         nbytes = self._library.packed_bytes(pack("P", 0) + shape)
         memory = self._arena.allocate(nbytes)
         matrix = pack("P", memory.address) + shape

@@ -58,6 +58,12 @@ def current_path() -> str:
     return path
 
 
+def prefers_one_stream() -> bool:
+    """Returns whether a core of this processor reads one stream from memory faster than eight."""
+    probe = _open("probe", "portable")
+    return bool(probe and probe.is_amd())
+
+
 def release_threads() -> None:
     """Ends the calling thread's OpenMP pool, which starts again if it is needed.
 

@@ -71,6 +71,23 @@ def test_matches_the_reference(backend, dtype, quantization, gated, rows, output
 
 
 @every_format
+@pytest.mark.parametrize("rows", [1, 37])
+def test_planes_give_the_same_bits_apart_or_interleaved(
+    backend, dtype, quantization, rows, monkeypatch
+):
+    layer = Layer(300, 1100, dtype, quantization, gated=True, rows=rows)
+
+    def results(one_stream):
+        monkeypatch.setattr(native, "prefers_one_stream", lambda: one_stream)
+        table = backend.pack([layer.parts[0]], quantization=quantization)
+        return table.nbytes, layer.run(backend), backend.embed(table, torch.arange(300))
+
+    (padded_bytes, *apart), (dense_bytes, *interleaved) = results(False), results(True)
+    assert dense_bytes < padded_bytes
+    assert all(map(torch.equal, apart, interleaved))
+
+
+@every_format
 def test_stacks_strided_parts_without_options(backend, dtype, quantization):
     wide = torch.randn(60, 80).to(dtype)
     parts = [wide[:7, :40], wide[:0, :40], wide[10:60:2, 40:], wide[:40, :3].T]

@@ -68,9 +68,7 @@ template <class Format>
 INLINE void prefetch_ahead(const Tile<Format>& tile, int64_t step) {
   const int64_t begin = tile.ahead_of(step), end = begin + tile.ahead_stride;
   for (int64_t at = round_up(begin, kCacheLine); at < end; at += kCacheLine) {
-    for (int plane = 0; plane < Format::kPlanes; ++plane) {
-      prefetch(tile.layout.data + plane * tile.layout.plane_bytes + at);
-    }
+    tile.layout.for_each_line(at, [](const char* line) { prefetch(line); });
   }
 }
 
@@ -89,7 +87,7 @@ inline void multiply_rows(const Tile<AmxPairFormat>& tile, int64_t rows) {
   amx_load<R::kHighSums>(&tile.sums->high, sizeof(Pair));
   for (int64_t step = 0; step < tile.steps; ++step) {
     prefetch_ahead(tile, step);
-    load_operands(tile, tile.inputs + step * rows, tile.layout.cells(0)[tile.first + step]);
+    load_operands(tile, tile.inputs + step * rows, tile.layout.at(0, tile.first + step));
     amx_dot_pairs<R::kLowSums, R::kInputs, R::kLowWeights>();
     amx_dot_pairs<R::kHighSums, R::kInputs, R::kHighWeights>();
   }
@@ -108,7 +106,7 @@ inline void multiply_rows(const Tile<AmxInt8Format>& tile, int64_t rows) {
     amx_zero<R::kLowSums>(), amx_zero<R::kHighSums>();
     for (int quad = 0; quad < Int8Format::kQuads; ++quad) {
       load_operands(tile, inputs->values + 4 * Int8Format::kPlanes * quad,
-                    tile.layout.cells(0)[tile.first + step].quads[quad]);
+                    tile.layout.at(0, tile.first + step).quads[quad]);
       amx_dot_bytes<R::kLowSums, R::kInputs, R::kLowWeights>();
       amx_dot_bytes<R::kHighSums, R::kInputs, R::kHighWeights>();
     }

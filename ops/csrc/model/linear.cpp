@@ -204,20 +204,16 @@ void run_linear(const LinearCall& call, const Team& team) {
 }
 
 void wait_before_linear(const Matrix& matrix, const Team& team) {
-  const char *next = nullptr, *end = nullptr;
-  int64_t planes = 0, plane_bytes = 0;
   with_layout(matrix, [&](auto layout) {
     const Range strips = team.first_claim(layout.strips, least_claim(layout));
-    const int64_t strip_bytes = layout.steps * sizeof *layout.cells(0);
-    next = layout.data + strips.begin * strip_bytes;
-    end = next + std::min(strips.size() * strip_bytes, kHeadStartBytes / layout.kPlanes);
-    planes = layout.kPlanes, plane_bytes = layout.plane_bytes;
-  });
-  team.wait([&] {
-    for (int plane = 0; plane < planes; ++plane) {
-      prefetch_to_second_level(next + plane * plane_bytes);
-    }
-    return (next += kCacheLine) < end;
+    const int64_t strip_bytes = layout.steps * layout.kStepBytes / layout.kPlanes;
+    int64_t next = strips.begin * strip_bytes;
+    const int64_t end =
+        next + std::min(strips.size() * strip_bytes, kHeadStartBytes / layout.kPlanes);
+    team.wait([&] {
+      layout.for_each_line(next, [](const char* line) { prefetch_to_second_level(line); });
+      return (next += kCacheLine) < end;
+    });
   });
 }
 

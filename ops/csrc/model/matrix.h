@@ -3,7 +3,8 @@
 // Output columns go in strips, two vectors wide, so a lane sums one column from its first input
 // to its last. In a gated layer the first vector holds gates and the second their up columns.
 // A strip's inputs go in steps, and a step is eight cells. The cells lie in eight planes, each
-// ordered `[strip][step]`, because a core reads eight streams from memory faster than one.
+// ordered `[strip][step]`. Some cores read eight streams from memory faster than one, so the planes
+// lie apart. For the others they are interleaved, `[strip][step][plane]`.
 #pragma once
 
 #include "runtime.h"
@@ -108,7 +109,7 @@ struct Matrix {
   char* data;
   const float* bias;  // Null, or one value for each stacked row.
   Dtype dtype;
-  int64_t inputs, outputs, gated;
+  int64_t inputs, outputs, gated, interleaved;
 
   bool is_int8() const { return dtype == kInt8 || dtype == kAmxInt8; }
   bool is_in_pairs() const { return dtype == kPairs || dtype == kAmxPairs; }
@@ -118,32 +119,45 @@ struct Matrix {
 
 template <class Format>
 struct Layout {
+  using Cell = typename Format::Cell;
   static constexpr int kPlanes = Format::kPlanes;
-  static constexpr int64_t kStepBytes = kPlanes * sizeof(typename Format::Cell);
+  static constexpr int64_t kStepBytes = kPlanes * sizeof(Cell);
 
   char* data;
-  int64_t strips, steps, plane_bytes;
+  int64_t strips, steps;
+  int64_t spacing;      // From a cell to the next of its plane, in cells.
+  int64_t plane_bytes;  // From a cell to the same one of the next plane.
 
   explicit Layout(const Matrix& matrix)
       : data(matrix.data),
         strips(matrix.strips()),
         steps(ceil_div(matrix.inputs, Format::kDepth)),
-        plane_bytes(staggered(strips * steps * sizeof(typename Format::Cell))) {}
+        spacing(matrix.interleaved ? kPlanes : 1),
+        plane_bytes(matrix.interleaved ? sizeof(Cell) : staggered(strips * steps * sizeof(Cell))) {}
 
-  int64_t bytes() const { return kPlanes * plane_bytes + strips * steps * Format::kScaleBytes; }
+  int64_t bytes() const { return cell_bytes() + strips * steps * Format::kScaleBytes; }
   int64_t index(int64_t strip, int64_t step) const { return strip * steps + step; }
-  auto* cells(int plane) const {
-    return reinterpret_cast<typename Format::Cell*>(data + plane * plane_bytes);
+  Cell& at(int plane, int64_t index) const {
+    return reinterpret_cast<Cell*>(data + plane * plane_bytes)[index * spacing];
   }
   // A strip's cells, counted across the planes and then along the steps.
-  auto& cell(int64_t strip, int64_t number) const {
-    return cells(number % kPlanes)[index(strip, number / kPlanes)];
+  Cell& cell(int64_t strip, int64_t number) const {
+    return at(number % kPlanes, index(strip, number / kPlanes));
   }
-  auto* scales() const {
-    return reinterpret_cast<Int8Format::Scales*>(data + kPlanes * plane_bytes);
+  auto* scales() const { return reinterpret_cast<Int8Format::Scales*>(data + cell_bytes()); }
+
+  // Calls `fetch` for the cache lines that hold a line's worth of every plane, `offset` bytes in.
+  template <class Fetch>
+  INLINE void for_each_line(int64_t offset, Fetch fetch) const {
+    const int64_t stride = spacing == 1 ? plane_bytes : kCacheLine;
+    for (int plane = 0; plane < kPlanes; ++plane) fetch(data + offset * spacing + plane * stride);
   }
 
  private:
+  int64_t cell_bytes() const {
+    return spacing == 1 ? kPlanes * plane_bytes : strips * steps * kStepBytes;
+  }
+
   // Planes a multiple of 4 KiB apart would fight over the same sets of the first-level cache.
   static int64_t staggered(int64_t bytes) {
     return bytes < 16384 ? round_up(bytes, kCacheLine) : round_up(bytes, 4096) + 4096 / kPlanes;

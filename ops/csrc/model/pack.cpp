@@ -93,7 +93,7 @@ void write_group(const Layout<Int8Format>& layout, int64_t strip, int64_t first,
   const Words both = Words(scale.low) >> 16 | Words(scale.high);
   std::memcpy(layout.scales() + index, &both, sizeof both);
   for (int quad = 0; quad < kGroup / 4; ++quad) {
-    auto& bytes = layout.cells(quad / kQuads)[index].quads[quad % kQuads];
+    auto& bytes = layout.at(quad / kQuads, index).quads[quad % kQuads];
     bytes.low = round_four(low + 4 * quad, 1.0f / scale.low);
     bytes.high = round_four(high + 4 * quad, 1.0f / scale.high);
   }
@@ -156,7 +156,7 @@ void read_row(const Layout<Int8Format>& layout, int64_t output, int64_t inputs, 
     const int64_t index = layout.index(output / kStripWidth, first / kGroup);
     Floats levels[kGroup / kLanes];
     for (int k = 0; k < kGroup; ++k) {
-      const auto* quad = &layout.cells(k / 4 / kQuads)[index].quads[k / 4 % kQuads];
+      const auto* quad = &layout.at(k / 4 / kQuads, index).quads[k / 4 % kQuads];
       const uint8_t byte = reinterpret_cast<const uint8_t*>(quad)[4 * column + k % 4];
       levels[k / kLanes][k % kLanes] = int8_t(byte - kByteOffset);
     }

@@ -62,8 +62,8 @@ INLINE void prefetch_cell(const char* address) {
 template <class Format, class Body>
 INLINE void for_each_cell(const Layout<Format>& layout, int64_t index, int64_t ahead, Body body) {
   using Cell = typename Format::Cell;
-  const char* cell = layout.data + index * sizeof(Cell);
-  const int64_t distance = ahead - index * sizeof(Cell);
+  const char* cell = reinterpret_cast<const char*>(&layout.at(0, index));
+  const int64_t distance = (ahead - index * sizeof(Cell)) * layout.spacing;
   // Unrolling all the cells of a deep step would only add to the build time.
   constexpr int kPlanes = Format::kPlanes, kUnrolled = Format::kDepth > kPlanes ? 4 : kPlanes;
 #pragma GCC unroll 1

@@ -49,3 +49,12 @@ SPECSTEP_EXPORT int can_run(const char* path) {
 #endif
   return is("portable");
 }
+
+SPECSTEP_EXPORT int is_amd() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  return __builtin_cpu_is("amd") != 0;
+#else
+  return 0;
+#endif
+}
