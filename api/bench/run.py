@@ -19,11 +19,12 @@ _WARM_UP = Work(prompts=[[1, 2, 3]], max_tokens=3, ignore_eos=True)
 
 @dataclass(frozen=True)
 class Case:
-    """One timing: the labels that it is saved under, its engine and its work."""
+    """One timing: the labels that it is saved under, its engine, its work and what follows it."""
 
     labels: Record
     spec: EngineSpec
     work: Work
+    afterwards: Callable[[], object] | None = None
 
 
 class Run:
@@ -118,6 +119,8 @@ class Run:
         if speed := Totals([timing]).decode_speed:
             figures += f", then {speed:.1f} tokens/s"
         self.say(f"[{place}] {_describe(case.labels)}: {figures}")
+        if case.afterwards:
+            case.afterwards()
         return timing
 
 

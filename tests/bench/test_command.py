@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from specstep.bench.engines.own import OwnEngine
-from specstep.bench.suites import decode_tables, divergence, workloads
+from specstep.bench.suites import decode, decode_tables, divergence, workloads
 from support.cli import specstep
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -82,6 +82,17 @@ def test_an_interrupted_run_stops_its_servers_and_resumes(bench, llama, output, 
     assert bench(*flags, "--resume").status == 0
     resumed = saved(output, kind="timing")
     assert (resumed[:3], len(resumed)) == (first, 8)
+
+
+def test_the_limit_follows_the_machine_through_the_run(bench, output, monkeypatch):
+    rates = iter([90e9, 20e9, 30e9])
+    monkeypatch.setattr(decode, "measure_read_bandwidth", lambda: next(rates))
+    assert bench("--engines", "plain,speculative").status == 0
+    tables = summary(output)["decode"]
+    [machine], [limits] = tables["Machine"], tables[decode_tables.LIMITS]
+    [weights] = saved(output, kind="weights")
+    assert (machine["least read GB/s"], machine["most read GB/s"]) == (20, 90)
+    assert limits["limit, tokens/s"] == pytest.approx(24e9 / weights["value"]["target_bytes"])
 
 
 def test_slow_forms_may_stop_after_the_first_prompts(bench, llama, output, tmp_path):

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import platform
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,12 +37,16 @@ class _Contender:
 
 def measure(run: Run) -> None:
     """Takes one precision at a time, so that only its engines are in memory."""
-    run.results.once({"suite": "decode", "kind": "machine"}, _machine)
+    _read_machine(run)
     for precision in run.selection.precisions:
         contenders = [*_peers(run, precision), *_own(run, precision)]
         run.time(list(_cases(run, precision, contenders)))
         if "plain" in run.selection.engines:
             _inspect(run, precision)
+
+
+def _read_machine(run: Run, **labels: str) -> None:
+    run.results.once({"suite": "decode", "kind": "machine", **labels}, _machine)
 
 
 def _machine() -> dict[str, Any]:
@@ -84,6 +89,8 @@ def _cases(run: Run, precision: str, contenders: list[_Contender]) -> Iterator[C
         tokens = run.encode(prompt)
         # Turning the order round cancels a steady drift in the machine's speed.
         in_order = contenders[:: -1 if turn % 2 else 1]
+        # A shared machine's limits move, so they are read again beside what they limit.
+        reading = partial(_read_machine, run, precision=precision, prompt=prompt.key)
         for mode in run.selection.modes:
             for contender in (each for each in in_order if prompt in each.prompts):
                 labels = {"suite": "decode", "kind": "timing", "precision": precision, "mode": mode}
@@ -94,7 +101,9 @@ def _cases(run: Run, precision: str, contenders: list[_Contender]) -> Iterator[C
                     speculates=contender.speculates,
                     **MODES[mode],
                 )
-                yield Case(labels, contender.spec, work)
+                yield Case(
+                    labels, contender.spec, work, reading if contender.name == PLAIN else None
+                )
 
 
 def _inspect(run: Run, precision: str) -> None:

@@ -1,6 +1,7 @@
 """The decode suite's figures."""
 
 from collections.abc import Iterator, Set
+from statistics import harmonic_mean
 
 from specstep.bench.figures import Row, Tables, Totals, group, ratio
 from specstep.bench.peers import LLAMA_PLAIN
@@ -24,25 +25,26 @@ _COMPARISONS = (
 def summarize(records: list[Record]) -> Tables:
     """Returns the tables for whatever has been measured."""
     kinds = group(records, "kind")
-    timings, machine = kinds.get("timing", []), kinds["machine"][0]["value"]
+    timings = kinds.get("timing", [])
     return {
-        "Machine": [_machine(machine)],
+        "Machine": [_machine(kinds["machine"])],
         SPEEDS: list(_speeds(timings)),
         SUBSETS: list(_subsets(timings)),
         "Speculation": list(_speculation(timings)),
         "Prefill and memory": list(_prefill(timings)),
-        LIMITS: list(_limits(records, machine)),
+        LIMITS: list(_limits(records)),
         "Ratios, each on the prompts that both engines ran": list(_ratios(timings)),
         "Which draft to use": list(_best_drafts(timings)),
     }
 
 
-def _machine(machine: Record) -> Row:
-    return {
-        **{name: machine[name] for name in ("arch", "cpus", "threads")},
-        "read GB/s": machine["bytes_a_second"] / _GB,
-        "float32 GFLOP/s": machine["flops"] / _GB,
-    }
+def _machine(readings: list[Record]) -> Row:
+    row = {name: readings[0]["value"][name] for name in ("arch", "cpus", "threads")}
+    for name, title in (("bytes_a_second", "read GB/s"), ("flops", "float32 GFLOP/s")):
+        rates = [reading["value"][name] / _GB for reading in readings]
+        row[title] = harmonic_mean(rates)
+        row[f"least {title}"], row[f"most {title}"] = min(rates), max(rates)
+    return row
 
 
 def _engines(timings: list[Record]) -> Iterator[tuple[Row, list[Record]]]:
@@ -108,7 +110,7 @@ def _prefill(timings: list[Record]) -> Iterator[Row]:
         }
 
 
-def _limits(records: list[Record], machine: Record) -> Iterator[Row]:
+def _limits(records: list[Record]) -> Iterator[Row]:
     labelled = (record for record in records if "precision" in record)
     for precision, own in group(labelled, "precision").items():
         kinds = group(own, "kind")
@@ -118,7 +120,8 @@ def _limits(records: list[Record], machine: Record) -> Iterator[Row]:
         timings = group(kinds["timing"], "engine")[PLAIN]
         plain = Totals.of(timings)
         read = sum(_bytes_read(record["value"], weights["target_bytes"]) for record in timings)
-        limit = machine["bytes_a_second"] / weights["target_bytes"]
+        bandwidth = _machine(kinds["machine"])["read GB/s"] * _GB
+        limit = bandwidth / weights["target_bytes"]
         passes = kinds["passes"][0]["value"] if "passes" in kinds else {}
         one, several = (passes.get(str(rows)) for rows in PASS_ROWS)
         yield {
@@ -126,9 +129,7 @@ def _limits(records: list[Record], machine: Record) -> Iterator[Row]:
             "kernels": weights["kernels"],
             "limit, tokens/s": limit,
             "plain / limit": ratio(plain.decode_speed, limit),
-            "with the cache's reads": ratio(
-                read / machine["bytes_a_second"], plain["decode_seconds"]
-            ),
+            "with the cache's reads": ratio(read / bandwidth, plain["decode_seconds"]),
             f"pass of {PASS_ROWS[1]} rows / 1": ratio(several, one),
             "weights GB": weights["weight_bytes"] / _GB,
             "cache in use GB": plain.most("cache_bytes") / _GB,
