@@ -95,6 +95,20 @@ def test_the_limit_follows_the_machine_through_the_run(bench, output, monkeypatc
     assert limits["limit, tokens/s"] == pytest.approx(24e9 / weights["value"]["target_bytes"])
 
 
+def test_a_file_with_one_reading_of_the_machine_still_gives_limits(bench, output):
+    assert bench("--engines", "plain").status == 0
+    content, limits = (
+        json.loads(output.read_text()),
+        summary(output)["decode"][decode_tables.LIMITS],
+    )
+    later = saved(output, kind="machine", precision="stored")
+    content["records"] = [record for record in content["records"] if record not in later]
+    output.write_text(json.dumps(content))
+    assert bench("--engines", "plain", "--resume").status == 0
+    [before], [after] = limits, summary(output)["decode"][decode_tables.LIMITS]
+    assert later and after["limit, tokens/s"] == pytest.approx(before["limit, tokens/s"])
+
+
 def test_slow_forms_may_stop_after_the_first_prompts(bench, llama, output, tmp_path):
     plot = tmp_path / "plot.svg"
     flags = ("--llama-server", llama.server, "--gguf", llama.fast, "--gguf-draft", llama.fast)

@@ -32,7 +32,7 @@ def summarize(records: list[Record]) -> Tables:
         SUBSETS: list(_subsets(timings)),
         "Speculation": list(_speculation(timings)),
         "Prefill and memory": list(_prefill(timings)),
-        LIMITS: list(_limits(records)),
+        LIMITS: list(_limits(records, kinds["machine"])),
         "Ratios, each on the prompts that both engines ran": list(_ratios(timings)),
         "Which draft to use": list(_best_drafts(timings)),
     }
@@ -110,7 +110,7 @@ def _prefill(timings: list[Record]) -> Iterator[Row]:
         }
 
 
-def _limits(records: list[Record]) -> Iterator[Row]:
+def _limits(records: list[Record], readings: list[Record]) -> Iterator[Row]:
     labelled = (record for record in records if "precision" in record)
     for precision, own in group(labelled, "precision").items():
         kinds = group(own, "kind")
@@ -120,7 +120,7 @@ def _limits(records: list[Record]) -> Iterator[Row]:
         timings = group(kinds["timing"], "engine")[PLAIN]
         plain = Totals.of(timings)
         read = sum(_bytes_read(record["value"], weights["target_bytes"]) for record in timings)
-        bandwidth = _machine(kinds["machine"])["read GB/s"] * _GB
+        bandwidth = _machine(kinds.get("machine", readings))["read GB/s"] * _GB
         limit = bandwidth / weights["target_bytes"]
         passes = kinds["passes"][0]["value"] if "passes" in kinds else {}
         one, several = (passes.get(str(rows)) for rows in PASS_ROWS)
