@@ -4,6 +4,7 @@ import sys
 
 import psutil
 import pytest
+import torch
 
 from specstep.bench.engines.own import OwnEngine
 from specstep.bench.suites import decode, decode_tables, divergence, workloads
@@ -146,6 +147,21 @@ def test_divergence_is_small_but_not_nil_and_its_positions_are_bounded(bench, ou
     assert record["value"]["token_ids"] == [list(b"Why"), list(b"1 ")]
     assert record["value"]["positions"] == 5 and 0 < record["value"]["mean KL, nats"] < 0.05
     assert "0.000 " not in result.out
+
+
+@pytest.mark.parametrize(("length", "mean", "later"), [(3, 4, 1), (1, 10, None)])
+def test_divergence_is_also_given_without_first_positions(
+    bench, output, monkeypatch, length, mean, later
+):
+    def compare(stored, quantized):
+        return torch.tensor([10.0, 1.0, 1.0])[: len(stored)], torch.ones(len(stored), dtype=bool)
+
+    monkeypatch.setattr(divergence, "_POSITIONS", 2 * length)
+    monkeypatch.setattr(divergence, "_POSITIONS_A_PROMPT", length)
+    monkeypatch.setattr(divergence, "compare", compare)
+    assert bench("--suite", "divergence").status == 0
+    [[row]] = summary(output)["divergence"].values()
+    assert (row["mean KL, nats"], row["without first positions"]) == (mean, later)
 
 
 def test_further_suites_share_the_file(bench, llama, output, monkeypatch):

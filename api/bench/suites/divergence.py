@@ -32,7 +32,7 @@ def compare(stored: Tensor, quantized: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def summarize(records: list[Record]) -> Tables:
-    """Gives the means over all positions."""
+    """Gives the means."""
     row = {name: value for name, value in records[0]["value"].items() if name != "token_ids"}
     return {"divergence: int8 from the stored weights": [row]}
 
@@ -41,10 +41,14 @@ def _compare_precisions(run: Run) -> Record:
     texts = _texts(run)
     run.say(f"Scoring {sum(map(len, texts))} positions at each precision")
     stored, quantized = (_logits(run, precision, texts) for precision in (STORED, INT8))
-    divergences, agreements = map(torch.cat, zip(*map(compare, stored, quantized), strict=True))
+    compared = list(map(compare, stored, quantized))
+    divergences, agreements = map(torch.cat, zip(*compared, strict=True))
+    # The logits after a lone token can be so sensitive to rounding that they make most of the mean.
+    later = torch.cat([each[1:] for each, _ in compared])
     return {
         "positions": len(divergences),
         "mean KL, nats": divergences.mean().item(),
+        "without first positions": later.mean().item() if len(later) else None,
         "top-1 agreement": agreements.double().mean().item(),
         "token_ids": texts,
     }
