@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from support.pairs import write_pair
 
 
 def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would every process that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Workers that each spun a pool of threads would slow each other down.
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)

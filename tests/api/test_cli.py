@@ -89,7 +89,6 @@ def test_ctrl_c_stops_without_a_traceback(tmp_path):
         command,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         assert process.stdout.read(3) == b"bcd"
         process.send_signal(signal.SIGINT)
