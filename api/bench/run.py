@@ -48,11 +48,14 @@ class Run:
         """Times cases in order, after ending the engines that none of them uses."""
         if not all(self.results.select(**case.labels) for case in cases):
             self.keep_only({case.spec for case in cases})
-        values = [
-            self.results.once(case.labels, partial(self._time, case, f"{count}/{len(cases)}"))
-            for count, case in enumerate(cases, 1)
-        ]
-        return [Totals([value]) for value in values]
+        totals = []
+        for count, case in enumerate(cases, 1):
+            is_new = not self.results.select(**case.labels)
+            measure = partial(self._time, case, f"{count}/{len(cases)}")
+            totals.append(Totals([self.results.once(case.labels, measure)]))
+            if is_new and case.afterwards:
+                case.afterwards()
+        return totals
 
     def ask(self, labels: Record, spec: OwnSpec, function: Callable[..., Any], *args: Any) -> Any:
         """Saves and returns `function(engine, *args)`, which runs in specstep's process."""
@@ -119,8 +122,6 @@ class Run:
         if speed := Totals([timing]).decode_speed:
             figures += f", then {speed:.1f} tokens/s"
         self.say(f"[{place}] {_describe(case.labels)}: {figures}")
-        if case.afterwards:
-            case.afterwards()
         return timing
 
 

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -94,6 +95,13 @@ def test_the_limit_follows_the_machine_through_the_run(bench, output, monkeypatc
     [weights] = saved(output, kind="weights")
     assert (machine["least read GB/s"], machine["most read GB/s"]) == (20, 90)
     assert limits["limit, tokens/s"] == pytest.approx(24e9 / weights["value"]["target_bytes"])
+
+
+def test_a_timing_is_saved_before_the_machine_is_read_again(bench, output, monkeypatch):
+    reading = Mock(side_effect=[20e9, KeyboardInterrupt])
+    monkeypatch.setattr(decode, "measure_read_bandwidth", reading)
+    assert bench("--engines", "plain").status == 130
+    assert len(saved(output, kind="timing")) == 1
 
 
 def test_a_file_with_one_reading_of_the_machine_still_gives_limits(bench, output):
