@@ -1,10 +1,11 @@
 """The file of results, which is saved after every measurement."""
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
+
+from specstep.cli.locked_file import LockedFile
 
 VERSION = 1
 
@@ -12,7 +13,7 @@ Record: TypeAlias = dict[str, Any]
 
 
 class Results:
-    """Measurements, each known by its labels.
+    """Measurements, each known by its labels. Their file is locked until `close`.
 
     Args:
         path: Where they are saved, if anywhere.
@@ -31,7 +32,7 @@ class Results:
     def __init__(
         self, path: Path | None, settings: Any, *, resume: bool = False, overwrite: bool = False
     ) -> None:
-        self._path = path
+        self._file: LockedFile | None = None
         self._settings = json.loads(json.dumps(settings))
         self.records: list[Record] = []
         self.summary: dict[str, Any] = {}
@@ -39,10 +40,15 @@ class Results:
             return
         if not path.parent.is_dir() or path.is_dir():
             raise ValueError(f"{path} cannot be written: it must be a file in an existing folder")
-        if path.exists() and resume:
-            self.records = self._read(path)
-        elif path.exists() and not overwrite:
-            raise ValueError(f"{path} exists; pass --resume to go on with it, or --overwrite")
+        self._file = LockedFile(path)
+        try:
+            if self._file.size and resume:
+                self.records = self._read(path)
+            elif self._file.size and not overwrite:
+                raise ValueError(f"{path} exists; pass --resume to go on with it, or --overwrite")
+        except BaseException:
+            self.close()
+            raise
 
     def select(self, **labels: Any) -> list[Record]:
         """Lists the records that have these labels."""
@@ -59,15 +65,15 @@ class Results:
 
     def save(self) -> None:
         """Replaces the file in one move, so that an interrupted run leaves a whole one."""
-        if self._path is None:
-            return
         content = {"version": VERSION, "settings": self._settings, "summary": self.summary}
-        partial = self._path.with_name(f".{self._path.name}.{os.getpid()}.partial")
-        try:
-            partial.write_text(json.dumps(content | {"records": self.records}, indent=1) + "\n")
-            partial.replace(self._path)
-        finally:
-            partial.unlink(missing_ok=True)
+        if self._file:
+            text = json.dumps(content | {"records": self.records}, indent=1)
+            self._file.replace(f"{text}\n".encode())
+
+    def close(self) -> None:
+        """Unlocks the file."""
+        if self._file:
+            self._file.close()
 
     def _read(self, path: Path) -> list[Record]:
         try:

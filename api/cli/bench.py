@@ -110,6 +110,7 @@ def bench(
     prompts: Annotated[
         Path | None, Option(help="JSON Lines with prompt and task.", **_FILE)
     ] = None,
+    input_format: Annotated[str, Option(help="The prompts': auto, jsonl or text.")] = "auto",
     encoding: Annotated[str | None, Option(help="The prompts', if it is not Unicode.")] = None,
     quick: Annotated[bool, Option("--quick", help="One prompt a task, 64 new tokens.")] = False,
     max_tokens: Annotated[int | None, Option(min=2, help="New tokens; 128 by default.")] = None,
@@ -154,7 +155,7 @@ def bench(
 
     if threads:
         torch.set_num_threads(threads)
-    conversations = read_prompts(prompts or DEFAULT_PROMPTS, encoding)
+    conversations = read_prompts(prompts or DEFAULT_PROMPTS, encoding, input_format)
     keys = " ".join(prompt.key for prompt in conversations)
     config = Config(
         llm=arguments,
@@ -168,10 +169,18 @@ def bench(
         llama=peer,
     )
     results = Results(output, dataclasses.asdict(config), resume=resume, overwrite=overwrite)
-    with _ending_on_sigterm(), closing(Run(config, selection, conversations, results, say)) as run:
-        for suite in suites.values():
-            suite.measure(run)
-    _report(results, plot, title=f"{arguments['model']}, threads: {config.threads}")
+    with _ending_on_sigterm(), closing(results):
+        if ignored := next(filter(None, (prompt.ignored for prompt in conversations)), None):
+            if not results.records:
+                raise ValueError(
+                    f"{ignored}, but options on a line are not supported by bench, which goes by "
+                    "--modes and --max-tokens; remove them, or rename them if they are data"
+                )
+            say(f"warning: {ignored}, but all of {output} is measured without a line's options")
+        with closing(Run(config, selection, conversations, results, say)) as run:
+            for suite in suites.values():
+                suite.measure(run)
+        _report(results, plot, title=f"{arguments['model']}, threads: {config.threads}")
 
 
 def _report(results: Any, plot: Path | None, title: str) -> None:

@@ -1,22 +1,16 @@
 """`specstep generate`."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, closing
-from functools import partial
+import os
+import sys
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
 from specstep.cli.options import ModelFlags, SamplingFlags
-from specstep.cli.terminal import json_line, say, write
+from specstep.cli.terminal import say
 from specstep.core.launch import launched_rank
-
-if TYPE_CHECKING:
-    from specstep import LLM, SamplingParams
-    from specstep.cli.input_file import InputLine
-    from specstep.cli.output_file import OutputFile
-    from specstep.prompts import Prompt
 
 
 def generate(
@@ -51,11 +45,16 @@ def generate(
         if is_wrong:
             raise BadParameter(message)
     params = sampling.params()
-    if input_path is None:
+
+    from specstep.cli.line_requests import LineRequests, as_message, uses_chat
+
+    if prompt is not None:
         from specstep.cli.run_prompt import run_prompt
 
+        if not as_json and (params.logprobs, params.prompt_logprobs) != (None, None):
+            say("warning: logprobs are shown only with --json")
         with models.load() as llm:
-            encoded = _to_prompt(llm, chat, prompt or "")
+            encoded = as_message(llm, prompt) if uses_chat(llm, chat) else prompt
             run_prompt(llm, encoded, params, as_json=as_json, trace=trace)
         return
     if launched_rank():  # Rank 0 alone reads and writes the files.
@@ -63,45 +62,40 @@ def generate(
             llm._driver.follow()
         return
 
-    from specstep.cli.input_file import read_input
+    from specstep.cli.input_file import read_input, read_source
     from specstep.cli.output_file import OutputFile
+    from specstep.cli.run_file import print_results, save_results
 
-    lines = read_input(input_path, input_format, encoding)
+    assert input_path is not None
+    data = read_source(input_path)
+    if output_path and _holds_input(output_path, input_path, data):
+        raise BadParameter("--output is the input file")
+    lines = read_input(input_path, input_format, encoding, data)
     with ExitStack() as stack:
         output = None
         if output_path:
-            if output_path.exists() and input_path.exists() and output_path.samefile(input_path):
-                raise BadParameter("--output is the input file")
-            keys = {line.key for line in lines}
-            output = OutputFile(output_path, keys, resume=resume, overwrite=overwrite)
+            output = OutputFile(output_path, lines, resume=resume, overwrite=overwrite)
             stack.enter_context(closing(output))
-        if _run_file(stack.enter_context(models.load()), lines, params, chat, output):
+        llm = stack.enter_context(models.load())
+        requests = LineRequests(llm, params, uses_chat(llm, chat), models.random_seed)
+        if output:
+            num_failed = save_results(requests, lines, output, models)
+        else:
+            num_failed = print_results(requests, lines)
+        if num_failed:
             raise Exit(1)
 
 
-def _run_file(
-    llm: "LLM",
-    lines: "list[InputLine]",
-    params: "SamplingParams",
-    chat: bool | None,
-    output: "OutputFile | None",
-) -> int:
-    from specstep.cli.run_file import run_lines
-
-    report: Callable[[str, dict[str, Any]], None] = output.append if output else _print_record
-    if output:
-        output.start()
-        if output.done:
-            say(f"Resuming: {len(output.done)} of {len(lines)} lines have their results")
-        lines = [line for line in lines if line.key not in output.done]
-    return run_lines(llm, lines, params, partial(_to_prompt, llm, chat), report)
-
-
-def _print_record(key: str, record: dict[str, Any]) -> None:
-    write(json_line(record))
-
-
-def _to_prompt(llm: "LLM", chat: bool | None, text: str) -> "Prompt":
-    if chat is None:
-        chat = bool(getattr(llm.tokenizer, "chat_template", None))
-    return llm.encode_chat([{"role": "user", "content": text}]) if chat and text else text
+def _holds_input(output: Path, source: Path, data: bytes) -> bool:
+    """Says whether writing the output would destroy the prompts, which are `data`."""
+    if not output.is_file():
+        return False
+    is_stdin = str(source) == "-"
+    if not is_stdin and source.is_file():
+        return output.samefile(source)
+    with suppress(OSError):  # Python's own streams have no descriptor.
+        if is_stdin and os.path.samestat(os.fstat(sys.stdin.fileno()), output.stat()):
+            return True
+    # A pipe does not say where its bytes came from, and may have brought only some of the lines.
+    piped = set(filter(bytes.strip, data.splitlines()))
+    return bool(piped) and piped <= set(output.read_bytes().splitlines())

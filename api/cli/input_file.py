@@ -1,6 +1,5 @@
-"""Reads a file of prompts: JSON Lines, or one prompt a line."""
+"""Reads a file of prompts: JSON Lines, one JSON array, or one prompt a line."""
 
-import difflib
 import hashlib
 import json
 import math
@@ -8,18 +7,19 @@ import re
 import sys
 from collections import Counter
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from specstep.cli.records import OPTION_NAMES
+from specstep.cli import input_format as formats
+from specstep.cli.line_options import find_misspelling, is_option
 from specstep.core.validation import check_choice
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _OWN_FIELDS = {"id", "prompt", "messages"}
-# Usual columns of a data set, which only look like `min_tokens`.
-_TOKEN_COUNTS = {"n_tokens", "num_tokens"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_NOT_UNICODE = "it is not valid UTF-8; name the file's encoding with --encoding"
+_TOO_MUCH = "its JSON is nested too deeply or has too long a number"
+# An array of objects or strings, or an object that is laid out over several lines.
+_DOCUMENT_START = re.compile(r'\s*(\[\s*[{"\]]|\{[ \t]*\n\s*")')
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,14 @@ class InputLine:
         key: Stands for its content, and so survives lines being added or moved around it.
         fields: What it holds; empty if it cannot be read.
         error: Why it cannot be used.
+        is_text: Whether the whole line is the prompt.
     """
 
     number: int
     key: str
     fields: dict[str, Any]
     error: str | None = None
+    is_text: bool = False
 
     @property
     def id(self) -> Any:
@@ -45,18 +47,29 @@ class InputLine:
 
     @property
     def options(self) -> dict[str, Any]:
-        """The fields that are sampling options."""
-        return {name: value for name, value in self.fields.items() if name in OPTION_NAMES}
+        """The fields that ask something of the answer."""
+        given = ((name, value) for name, value in self.fields.items() if value is not None)
+        return {name: value for name, value in given if is_option(name, value)}
 
     @property
     def metadata(self) -> dict[str, Any]:
         """The fields that mean nothing here, and are copied to the result."""
-        known = OPTION_NAMES | _OWN_FIELDS
-        return {name: value for name, value in self.fields.items() if name not in known}
+        others = ((name, value) for name, value in self.fields.items() if name not in _OWN_FIELDS)
+        return {name: value for name, value in others if not is_option(name, value)}
+
+    @property
+    def message(self) -> Any:
+        """The prompt as a user's message, to which the spaces around a line do not belong."""
+        return self.fields["prompt"].strip() if self.is_text else self.fields.get("prompt")
+
+
+def read_source(path: Path) -> bytes:
+    """Reads a file, or standard input for `-`."""
+    return sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
 
 
 def read_input(
-    path: Path, input_format: str = "auto", encoding: str | None = None
+    path: Path, input_format: str = "auto", encoding: str | None = None, data: bytes | None = None
 ) -> list[InputLine]:
     """Reads every line. A bad one comes back with its error, and spoils no other.
 
@@ -64,61 +77,72 @@ def read_input(
         path: The file, or `-` for standard input.
         input_format: `"jsonl"`, `"text"`, or `"auto"` to go by the suffix and the first lines.
         encoding: UTF-8, -16 and -32 are recognised without it.
+        data: The file's content, if it has been read.
+
+    Raises:
+        ValueError: The file as a whole cannot be read as prompts.
     """
     check_choice("--input-format", input_format, ("auto", "jsonl", "text"))
-    data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+    data = read_source(path) if data is None else data
     try:
         text = data.decode(encoding or json.detect_encoding(data), "surrogateescape")
     except (LookupError, UnicodeError) as error:
         raise ValueError(f"{path} cannot be read as text: {error}") from None
     # Files that were joined end to end have a byte-order mark on later lines too.
-    lines = [line.lstrip("\ufeff").strip() for line in re.split("\r\n|\r|\n", text)]
-    is_json = input_format == "jsonl"
-    if input_format == "auto":
-        first_lines = islice(filter(None, lines), 2)
-        has_object = any(re.match(r'\[?\s*\{\s*("|$)', line) for line in first_lines)
-        is_json = has_object or path.suffix.lower() in _JSON_SUFFIXES
+    lines = [line.lstrip("\ufeff") for line in re.split("\r\n|\r|\n", text)]
+    is_json = formats.is_json(path, lines) if input_format == "auto" else input_format == "jsonl"
     if is_json:
-        lines = _as_document(text) or lines
-    numbered = [(number, line) for number, line in enumerate(lines, 1) if line]
+        lines = _split_document(path, lines)
+    numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     if not numbered:
         raise ValueError(f"{path} has no prompts")
 
     seen: Counter[str] = Counter()
     result = []
     for number, line in numbered:
-        digest = hashlib.sha256(line.encode(errors="backslashreplace")).hexdigest()[:16]
+        digest = hashlib.sha256(line.strip().encode(errors="backslashreplace")).hexdigest()[:16]
         seen[digest] += 1
-        result.append(InputLine(number, f"{digest}-{seen[digest]}", *_parse(line, is_json)))
+        key = f"{digest}-{seen[digest]}"
+        result.append(InputLine(number, key, *_parse(line, is_json), is_text=not is_json))
     return result
 
 
-def _as_document(text: str) -> list[str]:
+def _split_document(path: Path, lines: list[str]) -> list[str]:
     """Writes a file that is one JSON array, or one object, as a line for each item."""
+    text = "\n".join(lines)
     try:
-        document = json.loads(text.lstrip("\ufeff"), parse_float=_parse_float)
+        document = json.loads(text, parse_float=_parse_float)
+    except json.JSONDecodeError as error:
+        read, unread = text[: error.pos].strip(), text[error.pos :].lstrip()
+        is_first_of_many = error.msg == "Extra data" and "\n" not in read and unread[0] in '{["'
+        if is_first_of_many or not _DOCUMENT_START.match(text):
+            return lines
+        number, cause = formats.describe_json_error(error)
+        raise ValueError(f"{path} is not valid JSON: line {number}: {cause}") from None
     except (ValueError, RecursionError):
-        return []
+        if _DOCUMENT_START.match(text):
+            raise ValueError(f"{path} cannot be read: {_TOO_MUCH}") from None
+        return lines
     items = document if isinstance(document, list) else [document]
     return [json.dumps(item, ensure_ascii=False) for item in items]
 
 
 def _parse(line: str, is_json: bool) -> tuple[dict[str, Any], str | None]:
     if _UNDECODED.search(line):
-        return {}, "it is not valid UTF-8; name the file's encoding with --encoding"
+        return {}, _NOT_UNICODE
     if not is_json:
         return {"prompt": line}, None
     try:
-        fields = json.loads(line, parse_constant=lambda _: None, parse_float=_parse_float)
+        fields = json.loads(line.strip(), parse_constant=lambda _: None, parse_float=_parse_float)
     except json.JSONDecodeError as error:
-        return {}, f"it is not valid JSON: {error.msg} at column {error.colno}"
+        return {}, f"it is not valid JSON: {formats.describe_json_error(error)[1]}"
     except (ValueError, RecursionError):
-        return {}, "its JSON is nested too deeply or has too long a number"
+        return {}, _TOO_MUCH
     if isinstance(fields, str):
         return {"prompt": fields}, None
     if not isinstance(fields, dict):
         return {}, "it must be a JSON object"
-    return fields, _check_names(fields)
+    return fields, find_misspelling(fields) or _check_source(fields)
 
 
 def _parse_float(text: str) -> float | str:
@@ -126,13 +150,9 @@ def _parse_float(text: str) -> float | str:
     return value if math.isfinite(value := float(text)) else text
 
 
-def _check_names(fields: dict[str, Any]) -> str | None:
-    sources = {"prompt", "messages"}
-    absent = (OPTION_NAMES if sources & fields.keys() else OPTION_NAMES | sources) - fields.keys()
-    for name in sorted(fields.keys() - OPTION_NAMES - sources - _TOKEN_COUNTS):
-        # Any other field is the user's own, but a misspelt option must not be ignored in silence.
-        if close := difflib.get_close_matches(name.strip().lower()[:100], absent, 1, 0.8):
-            return f"the field {name!r} is not known; did you mean {close[0]!r}?"
-    if (fields.get("prompt") is None) == (fields.get("messages") is None):
-        return 'it must have either "prompt" or "messages"'
-    return None
+def _check_source(fields: dict[str, Any]) -> str | None:
+    if (fields.get("prompt") is None) != (fields.get("messages") is None):
+        return None
+    if {"custom_id", "body"} <= fields.keys():
+        return "OpenAI's batch format is not supported; write the body's fields on the line itself"
+    return 'it must have either "prompt" or "messages"'

@@ -93,7 +93,7 @@ class SamplingFlags:
 
     def params(self) -> "SamplingParams":
         """Returns the checked options."""
-        from specstep.cli.records import params_from_json
+        from specstep.cli.line_options import params_from_json
         from specstep.core import SamplingParams
 
         fields = {name: value for name, value in vars(self).items() if value not in (None, [])}

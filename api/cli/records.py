@@ -1,30 +1,12 @@
-"""Options and results as JSON."""
+"""Results as JSON."""
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from specstep.core.results import TokenLogprobs
-from specstep.core.sampling_params import SamplingParams
-from specstep.from_json import read_bias, read_guide
 from specstep.outputs import CompletionOutput, RequestOutput
-
-OPTION_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {"logits_processor"}
-
-
-def params_from_json(defaults: SamplingParams, fields: Mapping[str, Any]) -> SamplingParams:
-    """Returns `defaults` with the options that were read from JSON."""
-    options: dict[str, Any] = {
-        # A table with gaps in a column of counts is saved with 12.0 for 12.
-        name: int(value) if isinstance(value, float) and value.is_integer() else value
-        for name, value in fields.items()
-        if value is not None
-    }
-    for name, read in (("logit_bias", read_bias), ("guided_decoding", read_guide)):
-        if isinstance(options.get(name), dict):
-            options[name] = read(options[name])
-    return dataclasses.replace(defaults, **options)
 
 
 def result_to_json(result: RequestOutput) -> dict[str, Any]:

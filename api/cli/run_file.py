@@ -4,62 +4,71 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from specstep.cli.answer_settings import AnswerSettings
 from specstep.cli.input_file import InputLine
+from specstep.cli.line_requests import LineRequests
+from specstep.cli.options import ModelFlags
+from specstep.cli.output_file import OutputFile
 from specstep.cli.progress import progress_bars
-from specstep.cli.records import params_from_json, result_to_json
+from specstep.cli.records import result_to_json
 from specstep.cli.summary import Summary
-from specstep.cli.terminal import say
-from specstep.core.sampling_params import SamplingParams
+from specstep.cli.terminal import json_line, say, write
 from specstep.job import Job
 from specstep.llm import LLM
 from specstep.outputs import RequestOutput
-from specstep.prompts import Prompt
+
+_Report = Callable[[InputLine, dict[str, Any], RequestOutput | None], None]
 
 
-def run_lines(
-    llm: LLM,
-    lines: Sequence[InputLine],
-    defaults: SamplingParams,
-    to_prompt: Callable[[str], Prompt],
-    report: Callable[[str, dict[str, Any]], None],
+def print_results(requests: LineRequests, lines: Sequence[InputLine]) -> int:
+    """Answers the lines on stdout, and returns how many failed."""
+    return _run_lines(requests, lines, lambda _, record, __: write(json_line(record)))
+
+
+def save_results(
+    requests: LineRequests, lines: Sequence[InputLine], output: OutputFile, flags: ModelFlags
 ) -> int:
-    """Runs the lines, and returns how many failed.
+    """Answers the lines that the output lacks, and returns how many failed."""
+    settings = AnswerSettings(requests.llm, flags, requests)
+    if num_unchecked := output.start(settings.find_change):
+        say(f"warning: {num_unchecked} results have no record of their settings to check")
+    if output.done:
+        say(f"Resuming: {len(output.done)} of {len(lines)} lines have their results")
 
-    Args:
-        llm: The models.
-        lines: The input.
-        defaults: The options that a line does not set.
-        to_prompt: Makes a prompt of a line's text.
-        report: Takes each line's key and record.
-    """
+    def report(line: InputLine, record: dict[str, Any], result: RequestOutput | None) -> None:
+        if result:
+            record["settings"] = settings.record(line, result)
+        output.append(line.key, record)
 
-    def create_job(line: InputLine) -> Job:
-        if line.error:
-            raise ValueError(line.error)
-        prompt: Any = line.fields.get("prompt")
-        if prompt is None:
-            prompt = llm.encode_chat(line.fields["messages"])
-        elif isinstance(prompt, str):
-            prompt = to_prompt(prompt)
-        return llm._builder.create(prompt, params_from_json(defaults, line.options), streams=False)
+    return _run_lines(requests, [line for line in lines if line.key not in output.done], report)
 
-    summary, num_failed = Summary(), 0
+
+def _run_lines(requests: LineRequests, lines: Sequence[InputLine], report: _Report) -> int:
+    """Reports each line with its record, and with its result unless it failed."""
+    summary, num_failed, num_cut = Summary(), 0, 0
     with progress_bars("Generating") as update:
         update("answers", 0, len(lines))
-        for count, (line, result) in enumerate(_as_finished(llm, lines, create_job), 1):
+        finished = _as_finished(requests.llm, lines, requests.create_job)
+        for count, (line, result) in enumerate(finished, 1):
             record: dict[str, Any] = {"id": line.id, "line": line.number}
+            answer = None
             if isinstance(result, ValueError):
                 record |= {"finish_reason": "error", "error": str(result)}
             else:
                 record |= result_to_json(result)
                 summary.add(result)
-            if "error" in record:
+                answer = None if "error" in record else result
+            if answer:
+                outputs = answer.outputs
+                num_cut += any(one.finish_reason == "length" and one.token_ids for one in outputs)
+            else:
                 record["error"] = f"line {line.number}: {record['error']}"
                 say(f"error: {record['error']}")
                 num_failed += 1
-            report(line.key, record | ({"metadata": line.metadata} if line.metadata else {}))
+            report(line, record | ({"metadata": line.metadata} if line.metadata else {}), answer)
             update("answers", count, len(lines))
-    say(f"{len(lines) - num_failed} of {len(lines)} lines answered; {summary}")
+    cut = f", {num_cut} of them cut by a limit" if num_cut else ""
+    say(f"{len(lines) - num_failed} of {len(lines)} lines answered{cut}; {summary}")
     return num_failed
 
 

@@ -1,6 +1,7 @@
 """Runs one prompt and shows its output."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 
 from specstep.cli.records import first_error, result_to_json
@@ -32,10 +33,14 @@ def run_prompt(
     results = llm.stream(prompt, params) if streams else llm.generate([prompt], params)
     render = _tracer(llm) if trace else lambda output: printable(output.text)
     error = None
+    lengths: Counter[int] = Counter()
+    cut: list[int] = []
     try:
         for result in results:
             summary.add(result)
             error = error or first_error(result)
+            lengths.update({output.index: len(output.token_ids) for output in result.outputs})
+            cut += [output.index for output in result.outputs if output.finish_reason == "length"]
             if as_json:
                 write(json_line(result_to_json(result)))
                 continue
@@ -46,6 +51,12 @@ def run_prompt(
             write("\n")
     if error:
         raise SpecstepError(error)
+    if cut and params.max_tokens != 0:
+        what = "the answer was" if params.n == 1 else f"{len(cut)} of {params.n} answers were"
+        limit = f"the context limit of {llm.max_seq_len} tokens (--max-seq-len)"
+        if lengths[cut[0]] == params.max_tokens:
+            limit = f"the limit of {params.max_tokens} tokens (--max-tokens)"
+        say(f"warning: {what} cut short by {limit}")
     say(str(summary))
 
 

@@ -52,6 +52,21 @@ def test_trace_marks_each_token(hostile, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ([], "the answer was cut short by the limit of 7 tokens (--max-tokens)"),
+        (["--json", "-n", 2], "2 of 2 answers were cut short by the limit of 7"),
+        (["--max-seq-len", 4], "the answer was cut short by the context limit of 4 tokens"),
+        (["--stop", "e"], None),
+    ],
+)
+def test_a_cut_answer_names_its_limit(hostile, flags, warning):
+    run = specstep("generate", *hostile, *flags)
+    assert run.status == 0
+    assert [warning in message for message in run.messages[:-1]] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ([""], "the prompt is empty"),

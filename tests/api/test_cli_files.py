@@ -1,10 +1,13 @@
+import io
 import json
 import string
+from pathlib import Path
 
 import pytest
 
+from specstep import SamplingParams
 from specstep.cli.input_file import read_input
-from specstep.cli.output_file import OutputFile
+from specstep.cli.line_options import params_from_json
 from support.checkpoints import table_checkpoint
 from support.cli import json_lines, specstep
 from support.engines import counting_table
@@ -25,6 +28,10 @@ def files(tmp_path):
     source, output = tmp_path / "prompts.txt", tmp_path / "results.jsonl"
     source.write_text("\n".join("abcdefgaa"))
     return source, output, ["--input", source, "--output", output]
+
+
+def read(text, name="-", input_format="auto"):
+    return read_input(Path(name), input_format, data=text.encode())
 
 
 def answers(output):
@@ -135,30 +142,146 @@ def test_an_existing_output_is_replaced_only_when_asked(generate, files):
     assert answers(output) == ANSWERS
 
 
-def test_a_run_cut_off_at_any_point_resumes_with_nothing_lost_or_doubled(generate, files):
-    _, output, flags = files
-    generate(*flags)
-    whole = output.read_bytes()
-    line_end = whole.index(b"\n")
-    for size in (0, 4, line_end, line_end + 1, len(whole) // 2, len(whole) - 9, len(whole)):
-        output.write_bytes(whole[:size])
-        assert generate(*flags, "--resume").status == 0
-        assert answers(output) == ANSWERS
+@pytest.mark.parametrize("how", ["redirected", "piped", "piped in part", "linked"])
+def test_the_prompts_are_never_overwritten(generate, files, monkeypatch, how):
+    source, output, _ = files
+    prompts = source.read_bytes()
+    output.hardlink_to(source)
+    piped = io.BytesIO(prompts[:4] if how == "piped in part" else prompts)
+    with source.open() as redirected:
+        # Another program has read the first line, as `read` in a shell does.
+        redirected.buffer.readline()
+        stdin = redirected if how == "redirected" else io.TextIOWrapper(piped)
+        monkeypatch.setattr("sys.stdin", stdin)
+        name = source if how == "linked" else "-"
+        run = generate("--input", name, "--output", output, "--overwrite")
+    assert run.status and "--output is the input file" in run.err
+    assert source.read_bytes() == prompts
 
 
-def test_resuming_runs_a_mended_line_and_refuses_another_input(generate, files):
-    source, output, flags = files
-    source.write_text('{"prompt": "a"}\n{"prompt": 3}\n')
-    assert generate(*flags).status == 1
-    source.write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
-    assert generate(*flags, "--resume").status == 0
-    source.write_text('{"prompt": "z"}\n')
-    assert "no longer has" in generate(*flags, "--resume").err
-    assert answers(output) == ANSWERS[:2]
+def test_piped_prompts_may_replace_other_results(generate, files, monkeypatch):
+    source, output, _ = files
+    output.write_text("old")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(source.read_bytes())))
+    run = generate("--input", "-", "--output", output, "--overwrite")
+    assert answers(output) == ANSWERS and "9 of them cut by a limit" in run.err
 
 
-def test_two_runs_cannot_share_an_output(generate, files):
-    _, output, flags = files
-    first = OutputFile(output, (), resume=False, overwrite=False)
-    assert "another run" in generate(*flags, "--resume").err
-    first.close()
+def test_a_raw_prompt_keeps_its_spaces(pair, tmp_path):
+    (tmp_path / "in.txt").write_bytes(b"    if x: \r\n \t\r\n")
+    common = ["generate", "--model", pair.target, "--max-tokens", 1, "--prompt-logprobs", 0]
+    common += ["--input", tmp_path / "in.txt"]
+    [raw], [chat] = (json_lines(specstep(*common, flag).out) for flag in ("--no-chat", "--chat"))
+    assert bytes(int(*entry) for entry in raw["prompt_logprobs"][1:]) == b"   if x: "
+    assert "10, 105, 102, 32, 120, 58, 256" in str([int(*e) for e in chat["prompt_logprobs"][1:]])
+
+
+def test_a_line_may_spell_its_options_as_for_the_server(pair, tmp_path):
+    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
+    options = [
+        {"max_completion_tokens": 2, "logprobs": True, "top_logprobs": 3, "ignore_eos": True},
+        {"guided_choice": ["yes"], "tools": [], "tool_choice": "auto", "cache_salt": "mine"},
+        {"guided_regex": "no", "response_format": {"type": "text"}},
+        {"response_format": schema},
+        {"structured_outputs": {"regex": "z"}, "prediction": {"type": "content", "content": "z"}},
+        {"response_format": {"type": "json_object"}, "max_tokens": 1},
+    ]
+    lines = (json.dumps({"prompt": "a", **each}) for each in options)
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+    run = specstep("generate", "--model", pair.target, "--input", tmp_path / "in.jsonl")
+    first, *others = sorted(json_lines(run.out), key=lambda record: record["line"])
+    assert run.status == 0 and "metadata" not in first
+    assert [len(position) for position in first["logprobs"]] == [3, 3]
+    assert [record["text"].strip() for record in others] == ["yes", "no", "7", "z", "{"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"tools": [{"type": "function"}]}, "'tools' is not supported"),
+        ({"tool_choice": "required"}, "'tool_choice' is not supported"),
+        ({"best_of": 3}, "'best_of' is not supported"),
+        ({"guided_grammar": "root ::= x"}, "'guided_grammar' is not supported"),
+        ({"max_new_tokens": 3}, "use 'max_tokens'"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"response_format": "markdown"}, "response_format must be"),
+        ({"response_format": {"type": "json_schema"}}, "response_format must be"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "only one of"),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_refused_by_name(fields, cause):
+    [line] = read(json.dumps({"prompt": "a", **fields}))
+    with pytest.raises(ValueError, match=cause):
+        params_from_json(SamplingParams(), line.options)
+
+
+def test_data_is_not_taken_for_a_misspelt_option():
+    names = (
+        "input_tokens output_tokens completion_tokens prompt_tokens in_tokens n_tokens mean_tokens "
+        "max_tokens_used max_turns speed need seen step shop spot top topic top_n top_1 "
+        "stop_reason temperature_c temperature2 predictions response frequency min no nn model"
+    )
+    data = dict.fromkeys(names.split(), 1) | {"logprob": -1.5, "temperatures": [20, 21]}
+    [line] = read(json.dumps({"prompt": "a", **data}))
+    assert (line.error, line.options, line.metadata) == (None, {}, data)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        *[(name, "temperature") for name in ("temprature", "tempreture", "Temperature ")],
+        *[(name, "max_tokens") for name in ("max_token", "maxTokens", "max-tokens", "max_tokesn")],
+        *[(name, "top_p") for name in ("topp", "top-p", "tpo_p")],
+        *[(name, "seed") for name in ("sed", "seeed", "Seed")],
+        ("stpo", "stop"),
+        ("repetition_penality", "repetition_penalty"),
+        ("max_completion_token", "max_completion_tokens"),
+        ("logprob", "logprobs"),
+    ],
+)
+def test_a_misspelt_option_fails_its_line(name, meant):
+    [line] = read(json.dumps({"prompt": "a", name: "x" if meant == "stop" else 1}))
+    assert f"did you mean {meant!r}" in line.error
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.csv", "Why?,1\nHow?,2\n", "CSV or TSV"),
+        ("a.TSV", "Why?\t1\n", "CSV or TSV"),
+        ("-", "id,prompt\n1,Why?\n", "CSV or TSV"),
+        ("-", "prompt\nWhy?\n", "CSV or TSV"),
+        ("a.txt", 'My prompts\n\n"Row id";"Question"\n1;Why?\n', "CSV or TSV"),
+        ("a.txt", "prompt\tmax tokens\nWhy?\t3\n", "CSV or TSV"),
+        ("a.xlsx", "PK\3\4\x14\0\6\0\nabc", "binary"),
+        ("-", '[\n{"prompt": "a"},\n{"prompt": "b"},\n]', "line 3: a trailing comma at column 16"),
+        ("-", '[\r {\r  "prompt": "a",\r }\r]', "line 3: a trailing comma"),
+        ("-", '["a", "b",]', "line 1: a trailing comma"),
+        ("-", '[\n{"prompt": "a"}\n{"prompt": "b"}\n]', "line 3: Expecting ','"),
+        ("-", '[\n{"prompt": "a"},\n{"prom', "line 3: Unterminated string"),
+        ("-", '{\n"prompt": "a"\n}\n{\n"prompt": "b"\n}', "line 4: more follows"),
+    ],
+)
+def test_a_file_that_is_not_prompts_gives_one_error(name, text, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(text, name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Given a topic, prompt, and answer, write a grade\nWhy?",
+        "red,green\nblue,yellow",
+        '["a", "b"] is a list. Sort it\n[INST] Why? [/INST]',
+    ],
+)
+def test_text_that_only_resembles_another_format_is_text(text):
+    assert [line.fields["prompt"] for line in read(text)] == text.splitlines()
+
+
+def test_the_format_can_be_named_and_a_lines_own_fault_stays_its_own():
+    assert len(read("id,prompt\n1,Why?", "a.csv", "text")) == 2
+    assert [line.fields for line in read('[\n "a",\n "b"\n]')] == [{"prompt": p} for p in "ab"]
+    lines = read('["a"]\n{"prompt": "a"},\n{"custom_id": "1", "body": {}}\n{"prompt": "b"}')
+    causes = ["JSON object", "trailing comma", "batch format", "None"]
+    assert all(cause in str(line.error) for cause, line in zip(causes, lines, strict=True))

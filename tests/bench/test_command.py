@@ -1,6 +1,9 @@
 import json
+import shutil
 import subprocess
 import sys
+from contextlib import closing
+from pathlib import Path
 from unittest.mock import Mock
 
 import psutil
@@ -8,8 +11,11 @@ import pytest
 import torch
 
 from specstep.bench.engines.own import OwnEngine
+from specstep.bench.results import Results
 from specstep.bench.suites import decode, decode_tables, divergence, workloads
+from support.checkpoints import table_checkpoint
 from support.cli import specstep
+from support.engines import counting_table
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -226,6 +232,40 @@ def test_other_files_are_not_resumed(bench, output, content, cause):
 def test_a_bad_prompt_is_named_before_anything_loads(bench, tmp_path):
     (tmp_path / "bad.jsonl").write_text('{"prompt": "Fine"}\n{"prompt": 7}\n')
     assert "line 2: its prompt" in bench("--prompts", tmp_path / "bad.jsonl").err.splitlines()[0]
+
+
+def test_a_lines_options_are_refused_by_name(bench, output, tmp_path):
+    lines = '{"prompt": "a", "seed": null, "speed": 1}\n{"prompt": "b", "top_k": 2, "tools": [1]}'
+    (tmp_path / "own.jsonl").write_text(lines)
+    [message] = bench("--prompts", tmp_path / "own.jsonl").messages
+    assert "line 2 sets 'top_k', 'tools'" in message and not output.exists()
+
+
+def test_a_file_of_the_last_release_resumes(tmp_path, monkeypatch):
+    """`released/results.json` is what 3f1332b wrote for these flags, with `--modes greedy`."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("released"), tmp_path / "run"))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    table_checkpoint("alphabet", counting_table(26))
+    output = Path("results.json")
+    records, tables = saved(output), summary(output)
+    flags = ["bench", "--model", "alphabet", "--draft", "ngram", "--prompts", "prompts.jsonl"]
+    flags += ["--max-tokens", 6, "--engines", "plain,speculative", "--output", output, "--resume"]
+    assert specstep(*flags, "--modes", "greedy").status == 0
+    assert (saved(output), summary(output)) == (records, tables)
+    assert specstep(*flags).status == 0
+    assert saved(output)[: len(records)] == records and len(saved(output, mode="sampled")) == 4
+
+
+def test_the_file_keeps_its_mode_and_its_link_and_has_one_writer(output, tmp_path):
+    real = tmp_path / "real.json"
+    real.touch(0o600)
+    output.symlink_to(real)
+    with closing(Results(output, {}, resume=True)) as results:
+        results.once({"suite": "a"}, lambda: 1)
+        with pytest.raises(ValueError, match="another run"):
+            Results(real, {}, resume=True)
+    assert output.is_symlink() and real.stat().st_mode & 0o777 == 0o600
+    assert saved(real) == [{"suite": "a", "value": 1}]
 
 
 def test_the_command_imports_without_torch():

@@ -1,0 +1,66 @@
+"""Tells what kind of file the prompts came in, and refuses the kinds that are not read."""
+
+import csv
+import json
+import re
+from itertools import islice
+from pathlib import Path
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_HEADER_LINES = 5
+_COLUMN_NAME = re.compile(r"[^\s.?!]*( [^\s.?!]+){0,2}")
+_USUAL_COLUMNS = {"id", "input", "instruction", "messages", "prompt", "query", "question", "text"}
+
+
+def is_json(path: Path, lines: list[str]) -> bool:
+    """Says whether the lines are JSON and not text. A file that is neither raises `ValueError`."""
+    first_lines = list(islice(filter(None, map(str.strip, lines)), _HEADER_LINES))
+    has_object = any(re.match(r'\[?\s*\{\s*("|$)', line) for line in first_lines[:2])
+    if has_object or _is_array(first_lines) or path.suffix.lower() in _JSON_SUFFIXES:
+        return True
+    if any("\0" in line for line in lines):
+        raise ValueError(f"{path} is binary, not text; unpack it, or save it as JSON Lines")
+    if path.suffix.lower() in _TABLE_SUFFIXES or _has_header(first_lines):
+        raise ValueError(
+            f"{path} is a table (CSV or TSV), which is not supported; save it as JSON Lines with "
+            'a "prompt" field, or pass --input-format text if each whole line is a prompt'
+        )
+    return False
+
+
+def describe_json_error(error: json.JSONDecodeError) -> tuple[int, str]:
+    """Returns the line of a fault, from 1, and its cause and column."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip()
+    cause = error.msg.removesuffix(" at")
+    if before.endswith(",") and after[:1] in ("]", "}"):
+        error, cause = json.JSONDecodeError("", error.doc, len(before) - 1), "a trailing comma"
+    elif cause == "Extra data":
+        cause = "a trailing comma" if after == "," else "more follows the first value"
+    return error.lineno, f"{cause} at column {error.colno}"
+
+
+def _is_array(lines: list[str]) -> bool:
+    """Tells an array of strings from prompts that merely start with a bracket."""
+    opens_array = re.match(r'\[\s*"', "\n".join(lines))
+    return bool(opens_array) and (lines[0][-1] in "[," or (lines[0][-1] == "]" and len(lines) == 1))
+
+
+def _has_header(lines: list[str]) -> bool:
+    """Looks for a row of column names, perhaps under a title."""
+    if lines and lines[0].strip('"').lower() == "prompt":
+        return True
+    for line in lines[:-1]:
+        for delimiter in ",;\t|":
+            [cells] = csv.reader([line[:1000].lower()], delimiter=delimiter)
+            # A sentence has a space after each comma, and so may a table that was typed.
+            is_spaced = any(cell.startswith(" ") for cell in cells)
+            names = [cell.strip() for cell in cells]
+            if (
+                len(names) > 1
+                and _USUAL_COLUMNS.intersection(names)
+                and all(map(_COLUMN_NAME.fullmatch, names))
+                and not (is_spaced and any(" " in name for name in names))
+            ):
+                return True
+    return False

@@ -1,0 +1,159 @@
+"""Tells a line's options from its data, and reads them under the names that the server takes."""
+
+import dataclasses
+import difflib
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from specstep.core.sampling_params import GuidedDecodingParams, SamplingParams
+from specstep.core.validation import bad_value
+from specstep.from_json import read_bias, read_content, read_guide
+
+_OWN_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {"logits_processor"}
+_GUIDE_NAMES = (
+    "guided_decoding",
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "response_format",
+)
+_HONOURED = {*_OWN_NAMES, *_GUIDE_NAMES, "max_completion_tokens", "top_logprobs", "cache_salt"}
+# What other programs call our options.
+_RENAMED = {
+    **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_gen_len"), "max_tokens"),
+    **dict.fromkeys(("n_predict", "num_predict", "max_tokens_to_sample"), "max_tokens"),
+    **dict.fromkeys(("stop_sequences", "stop_strings", "stop_words"), "stop"),
+    **dict.fromkeys(("eos_token_id", "end_id"), "stop_token_ids"),
+    "min_new_tokens": "min_tokens",
+    "num_return_sequences": "n",
+    "repeat_penalty": "repetition_penalty",
+    "random_seed": "seed",
+    "json_schema": "guided_json",
+}
+# Their options that we lack, and the values with which they ask for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(_RENAMED, ()),
+    **dict.fromkeys(("tools", "functions", "logits_processor", "logits_processors"), ([],)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("best_of", "num_beams", "length_penalty", "typical_p"), (1,)),
+    **dict.fromkeys(("no_repeat_ngram_size", "mirostat"), (0,)),
+    **dict.fromkeys(("echo", "use_beam_search", "continue_final_message"), (False,)),
+    **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True,)),
+    **dict.fromkeys(("chat_template_kwargs", "extra_body", "generation_config"), ({},)),
+    **dict.fromkeys(("chat_template", "guided_grammar", "bad_words_ids", "do_sample"), ()),
+    **dict.fromkeys(("add_special_tokens", "truncate_prompt_tokens"), ()),
+    "sampling_params": ({},),
+    "include_stop_str_in_output": (False,),
+    "reasoning_effort": ("none",),
+    "modalities": (["text"],),
+    "suffix": ("",),
+}
+_SOURCES = {"prompt", "messages"}
+_SHORT_NAME = 4
+_NEAR = 0.85
+
+
+def is_option(name: str, value: Any) -> bool:
+    """Says whether a field asks something of the answer, which we may or may not offer."""
+    if name in _UNSUPPORTED:
+        return value is not None and value not in _UNSUPPORTED[name]
+    return name in _HONOURED
+
+
+def params_from_json(defaults: SamplingParams, fields: Mapping[str, Any]) -> SamplingParams:
+    """Returns `defaults` with the options that were read from JSON, or raises `ValueError`."""
+    given: dict[str, Any] = {
+        # A table with gaps in a column of counts is saved with 12.0 for 12.
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in fields.items()
+        if value is not None
+    }
+    if name := min(given.keys() - _HONOURED, default=None):
+        advice = f"use {_RENAMED[name]!r}" if name in _RENAMED else "remove it"
+        raise ValueError(f"{name!r} is not supported; {advice}, or rename it if it is data")
+    options = {name: value for name, value in given.items() if name in _OWN_NAMES}
+    if "max_completion_tokens" in given:
+        options["max_tokens"] = given["max_completion_tokens"]
+    if isinstance(given.get("logprobs"), bool):
+        options["logprobs"] = given.get("top_logprobs", 0) if given["logprobs"] else None
+    if given.get("top_logprobs") and given.get("logprobs") is not True:
+        raise ValueError("top_logprobs needs logprobs to be true")
+    if isinstance(given.get("logit_bias"), dict):
+        options["logit_bias"] = read_bias(given["logit_bias"])
+    if isinstance(given.get("prediction"), dict):
+        options["prediction"] = read_content(given["prediction"].get("content"), "")
+    if guides := {name: _read_guide(name, given[name]) for name in _GUIDE_NAMES if name in given}:
+        forms = [name for name, guide in guides.items() if guide]
+        if len(forms) > 1:
+            raise ValueError(f"set only one of {' and '.join(forms)}")
+        options["guided_decoding"] = guides[forms[0]] if forms else None
+    return dataclasses.replace(defaults, **options)
+
+
+def find_misspelling(fields: Mapping[str, Any]) -> str | None:
+    """Describes a field that would pass for data, but was most likely meant as an option."""
+    wanted = _HONOURED if _SOURCES & fields.keys() else _HONOURED | _SOURCES
+    for name in sorted(fields.keys() - _HONOURED - _SOURCES - _UNSUPPORTED.keys()):
+        meant = _nearest(name)
+        if meant and meant in wanted - fields.keys() and _could_take(meant, fields[name]):
+            return f"the field {name!r} is not known; did you mean {meant!r}?"
+    return None
+
+
+def _read_guide(name: str, value: Any) -> GuidedDecodingParams | None:
+    if name in ("guided_json", "guided_regex", "guided_choice"):
+        return read_guide({name.removeprefix("guided_"): value})
+    if not isinstance(value, dict):
+        raise bad_value(name, value, "a JSON object")
+    if name != "response_format":
+        return read_guide(value)
+    match value:
+        case {"type": "text", **rest} if not any(rest.values()):
+            return None
+        case {"type": "json_object", **rest} if not any(rest.values()):
+            return GuidedDecodingParams(json_object=True)
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return GuidedDecodingParams(json=schema)
+    raise bad_value(name, value, "of type text, json_object, or json_schema with its schema")
+
+
+@functools.lru_cache(maxsize=1024)
+def _nearest(name: str) -> str | None:
+    """Returns the name of which this one is a slip, and not another word or a longer name."""
+    name, scores = name[:100].strip().lower(), {}
+    letters = re.sub(r"[\W_]", "", name)
+    for option in sorted(_HONOURED | _SOURCES):
+        known = option.replace("_", "")
+        if letters == known:
+            return option
+        if len(known) <= _SHORT_NAME:
+            # Any other change of one letter is too often a word.
+            swaps = {_swap(known, place) for place in range(len(known) - 1)}
+            if swaps and (letters in swaps or _undouble(name) == _undouble(option)):
+                return option
+        elif letters[:1] == known[0] and not re.match(rf"{option}[\W_\d]", name):
+            scores[option] = difflib.SequenceMatcher(None, letters, known).ratio()
+    best = max(scores, key=scores.__getitem__, default=None)
+    # Data sets are full of predictions, and that option cannot change an answer.
+    return best if best and scores[best] >= _NEAR and best != "prediction" else None
+
+
+def _swap(text: str, place: int) -> str:
+    return text[:place] + text[place + 1] + text[place] + text[place + 2 :]
+
+
+def _undouble(text: str) -> str:
+    return re.sub(r"(.)\1+", r"\1", text)
+
+
+def _could_take(option: str, value: Any) -> bool:
+    if option in _SOURCES or isinstance(value, str):  # The value may have a slip as well.
+        return True
+    try:
+        params_from_json(SamplingParams(), {"logprobs": True, option: value})
+    except ValueError:
+        return False
+    return True
