@@ -4,6 +4,8 @@ import contextlib
 import importlib.util
 import ipaddress
 import logging
+import os
+import re
 import signal
 import socket
 from typing import Annotated
@@ -25,6 +27,10 @@ def serve(
     api_key: Annotated[
         str | None, Option(envvar=KEY_VARIABLE, help="Clients must send it as a bearer token.")
     ] = None,
+    allowed_host: Annotated[
+        list[str] | None,
+        Option(help="A name that the server goes by, such as a proxy's. It may be repeated."),
+    ] = None,
     served_model_name: Annotated[
         str | None, Option(help="The name that clients use; by default --model's value.")
     ] = None,
@@ -33,12 +39,22 @@ def serve(
     client_timeout: Annotated[
         float, Option(min=0.1, help="Seconds for a client to send its body, or to read on.")
     ] = 60,
+    step_timeout: Annotated[
+        float | None,
+        Option(min=0.1, help="Seconds in one step until /health fails; 30, or more if it is slow."),
+    ] = None,
     access_log: Annotated[bool, Option(help="Log a line for each request.")] = True,
 ) -> None:
     """Serves OpenAI's chat and completion routes."""
     name = served_model_name or models.arguments()["model"]
-    if api_key is not None and (not api_key or api_key != api_key.strip()):
-        raise BadParameter("it is empty or has spaces around it", param_hint="--api-key")
+    if api_key is None:  # The parser takes an empty variable for an unset one.
+        api_key = os.environ.get(KEY_VARIABLE)
+    if api_key is not None and not (
+        api_key and api_key == api_key.strip() and api_key.isprintable()
+    ):
+        message = "it is empty, has spaces around it or holds a control character"
+        raise BadParameter(message, param_hint=f"--api-key or {KEY_VARIABLE}")
+    allowed_hosts = frozenset(map(_host_name, allowed_host or ()))
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise ValueError('the server needs its extra: pip install "specstep[serve]"')
     if launched_rank():
@@ -52,20 +68,39 @@ def serve(
         listener = listener or stack.enter_context(_bind(host, port))
 
         from specstep.server import run
+        from specstep.server.access import Access
         from specstep.server.exchange import Service
         from specstep.server.limits import Limits
 
         limits = Limits(
-            max_body_bytes=max_body_bytes, max_queue=max_queue, client_timeout=client_timeout
+            max_body_bytes=max_body_bytes,
+            max_queue=max_queue,
+            client_timeout=client_timeout,
+            step_timeout=step_timeout,
+        )
+        access = Access(
+            api_key=api_key,
+            listens_on=host,
+            is_loopback=ipaddress.ip_address(listener.getsockname()[0]).is_loopback,
+            allowed_hosts=allowed_hosts,
         )
         _start_log()
         run.serve(
             Service(llm, name, limits),
             listener,
-            api_key=api_key,
+            access=access,
             access_log=access_log,
-            on_ready=lambda: _announce(name, listener, has_key=bool(api_key)),
+            on_ready=lambda: _announce(name, listener, is_open=not (api_key or access.is_loopback)),
         )
+
+
+def _host_name(given: str) -> str:
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_address(given.strip("[]")))
+    if not re.fullmatch(r"[\w-][\w.-]*", given, re.ASCII):
+        message = f"{given!r} is not a name such as llm.example.com, with no scheme, port or *"
+        raise BadParameter(message, param_hint="--allowed-host")
+    return given.lower().removesuffix(".")
 
 
 def _follow(models: ModelFlags) -> None:
@@ -93,9 +128,9 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _announce(name: str, listener: socket.socket, *, has_key: bool) -> None:
+def _announce(name: str, listener: socket.socket, *, is_open: bool) -> None:
     host, port = listener.getsockname()[:2]
-    if not (has_key or ipaddress.ip_address(host).is_loopback):
+    if is_open:
         say("warning: anyone who can reach this address can use the model; see --api-key")
     say(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
 

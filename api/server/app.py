@@ -1,15 +1,15 @@
-"""The routes, the API key, and the OpenAPI description."""
+"""The routes and their OpenAPI description."""
 
-import hmac
-from typing import Annotated, Any
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from specstep import __version__
+from specstep.server.access import Access, Gate
 from specstep.server.errors import ApiError
 from specstep.server.exchange import Exchange, Service
 from specstep.server.protocol import ChatBody, CompletionBody
@@ -17,21 +17,29 @@ from specstep.server.protocol import ChatBody, CompletionBody
 _SCHEMAS = "#/components/schemas/"
 
 
-def create_app(service: Service, api_key: str | None) -> FastAPI:
-    """Makes the application. With a key, every route under `/v1` needs it."""
+def create_app(service: Service, access: Access) -> FastAPI:
+    """Makes the application."""
     # The interactive pages would load scripts from another host.
     app = FastAPI(title="specstep", version=__version__, docs_url=None, redoc_url=None)
-    app.include_router(_openai_routes(service), dependencies=[_require(api_key)] if api_key else [])
+    app.add_middleware(Gate, access=access)
+    # This only puts the key in the description. The gate checks it.
+    keyed = [Depends(HTTPBearer(auto_error=False))] if access.api_key else []
+    app.include_router(_openai_routes(service), dependencies=keyed)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
 
     @app.get("/health")
-    async def health() -> dict[str, str]:
-        """Succeeds while the engine can run."""
-        service.engine.check()
+    async def health(request: Request) -> dict[str, str]:
+        """Succeeds while the engine runs. It needs no key, and gives a cause only with one."""
+        try:
+            service.engine.check_health()
+        except ApiError as error:
+            if access.has_key(request.headers):
+                raise
+            raise ApiError(error.status, "the engine is not running", code=error.code) from None
         return {"status": "ok"}
 
-    @app.get("/metrics", response_class=Response)
+    @app.get("/metrics", response_class=Response, dependencies=keyed)
     async def metrics() -> Response:
         """Prometheus metrics."""
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
@@ -84,20 +92,6 @@ def _takes(body_type: type) -> dict[str, Any]:
         "default": {"description": "An error, in OpenAI's form."},
     }
     return {"requestBody": {"required": True, "content": content}, "responses": responses}
-
-
-def _require(api_key: str) -> Any:
-    async def check(
-        given: Annotated[
-            HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))
-        ],
-    ) -> None:
-        # Starlette decodes a header as Latin-1, so this gives back the bytes that were sent.
-        sent = given.credentials.encode("latin-1") if given else b""
-        if not hmac.compare_digest(sent, api_key.encode()):
-            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-
-    return Depends(check)
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import math
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable
 
 from specstep.core.errors import SpecstepError
@@ -19,6 +21,7 @@ from specstep.server.order import Order
 logger = logging.getLogger("specstep.server")
 
 _IDLE_SECONDS = 0.1
+_MIN_STEP_TIMEOUT = 30.0
 
 
 class Engine:
@@ -33,24 +36,49 @@ class Engine:
         self._llm, self._driver, self._metrics = llm, llm._driver, metrics
         self._has_work = threading.Event()
         self._wakers: set[Callable[[], None]] = set()
+        self._step_timeout, self._last_seen = math.inf, time.monotonic()
 
     def check(self) -> None:
         """Raises the error that clients get from an engine that has died."""
         if self.failure:
             raise ApiError(503, f"the engine has died: {self.failure}", code="engine_dead")
 
-    def probe(self) -> None:
-        """Generates one token, and raises if the step does."""
-        self._llm.generate([[0]], SamplingParams(max_tokens=1))
+    def check_health(self) -> None:
+        """Raises a 503 if the engine has died, and for as long as it is stuck in a step."""
+        self.check()
+        if (seconds := time.monotonic() - self._last_seen) > self._step_timeout:
+            message = f"the engine has been in one step for {seconds:.0f} s; see --step-timeout"
+            raise ApiError(503, message, code="engine_stuck")
+
+    def warm_up(self, step_timeout: float | None) -> None:
+        """Runs a first step, and settles how long a step may take.
+
+        By default that is what a full step would take if its tokens ran one by one, so that a
+        large model on a slow machine is not taken for a stuck one.
+        """
+        self._probe()
+        if step_timeout is None:
+            start, limits = time.monotonic(), self._driver.executor.scheduler.limits
+            self._probe()
+            one_by_one = (time.monotonic() - start) * (
+                limits.max_num_tokens + limits.max_batch_size
+            )
+            step_timeout = max(_MIN_STEP_TIMEOUT, one_by_one)
+        self._step_timeout, self._last_seen = step_timeout, time.monotonic()
 
     def run(self, should_end: Callable[[], bool]) -> None:
         """Runs whatever is submitted, until `should_end()` or the engine dies."""
+
+        def between_steps() -> bool:
+            self._last_seen = time.monotonic()
+            return should_end()
+
         try:
-            while not should_end():
+            while not between_steps():
                 self._driver.raise_failure()
                 if self._has_work.wait(_IDLE_SECONDS):
                     self._has_work.clear()
-                    self._work(should_end)
+                    self._work(between_steps)
         except Exception as error:
             self.failure = str(error) if isinstance(error, SpecstepError) else repr(error)
             for wake in self._wakers.copy():
@@ -84,6 +112,10 @@ class Engine:
             self._driver.abort(order.jobs)
             self._has_work.set()
 
+    def _probe(self) -> None:
+        """Generates one token, and raises if the step does."""
+        self._llm.generate([[0]], SamplingParams(max_tokens=1))
+
     def _work(self, should_end: Callable[[], bool]) -> None:
         try:
             self._driver.run_until_idle(should_end)
@@ -91,7 +123,7 @@ class Engine:
             self._driver.raise_failure()
             # That step's requests have ended with the error. Others may still be able to run.
             logger.exception("a step failed")
-            self.probe()
+            self._probe()
             self._has_work.set()
 
     def _submit(self, jobs: list[Job]) -> None:

@@ -30,8 +30,10 @@ class Limits:
         max_body_bytes: The size of a request's body.
         max_queue: The choices that may wait beside a full batch.
         client_timeout: Seconds for a client to send its headers, to send its body, or to read on.
+        step_timeout: Seconds after which a step counts as stuck; `None` suits it to the model.
     """
 
     max_body_bytes: int
     max_queue: int
     client_timeout: float
+    step_timeout: float | None

@@ -14,6 +14,7 @@ from typing import Any
 import uvicorn
 
 from specstep.core.errors import SpecstepError
+from specstep.server.access import Access
 from specstep.server.app import create_app
 from specstep.server.connection import Connection
 from specstep.server.exchange import Service
@@ -30,7 +31,7 @@ def serve(
     service: Service,
     listener: socket.socket,
     *,
-    api_key: str | None,
+    access: Access,
     access_log: bool,
     on_ready: Callable[[], None],
 ) -> None:
@@ -45,7 +46,7 @@ def serve(
     _allow_more_open_files()
     connection: Any = partial(Connection, client_timeout=service.limits.client_timeout)
     config = uvicorn.Config(
-        create_app(service, api_key),
+        create_app(service, access),
         http=connection,
         log_config=None,
         access_log=access_log,
@@ -59,7 +60,7 @@ def serve(
     def on_signal(*_: object) -> None:
         server.force_exit, server.should_exit = server.should_exit, True
 
-    service.engine.probe()
+    service.engine.warm_up(service.limits.step_timeout)
     gc.freeze()  # A full collection would walk all of torch and transformers, in mid-stream.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, on_signal)

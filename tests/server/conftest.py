@@ -12,6 +12,7 @@ def server(pair):
     from support.servers import KEY, start_server
 
     flags = ("--max-batch-size", 8, "--max-queue", 200, "--kv-cache-tokens", 8192)
+    flags += ("--allowed-host", "LLM.example.com")
     with start_server(pair, *flags, "--client-timeout", 2, SPECSTEP_API_KEY=KEY) as server:
         yield server
         assert "Traceback" not in server.log

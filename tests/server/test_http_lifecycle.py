@@ -9,12 +9,14 @@ from specstep import GuidedDecodingParams, SamplingParams
 from specstep.bench.server_process import HOST, events
 from support.cli import specstep
 from support.mpi_jobs import MPIRUN
-from support.servers import ENDLESS, HELLO, TEXT, client_of, start_server, wait_for
+from support.servers import ENDLESS, HELLO, KEY, TEXT, client_of, start_server, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 # Makes the target fail on a prompt that starts with "!", and from then on after one with "#".
+# On one that starts with "/", it hangs until there is a file of that name.
 FAULTY = """
+import os, time
 from specstep.cli import main
 from specstep.models.native_engine import NativeEngine
 
@@ -23,6 +25,8 @@ forward, seen = NativeEngine.forward, set()
 def failing(self, feeds):
     first = {feed.tokens[0] for feed in feeds}
     seen.update(first)
+    while ord("/") in first and not os.path.exists(bytes(feeds[0].tokens)):
+        time.sleep(0.01)
     if ord("!") in first or ord("#") in seen:
         raise RuntimeError("device lost")
     return forward(self, feeds)
@@ -74,15 +78,24 @@ def test_with_started_ranks_it_serves_and_a_lost_rank_ends_it(pair, library):
         assert server.process.wait(60) == 1
 
 
-def test_a_failed_step_is_survived_and_a_dead_engine_is_reported(pair):
-    with start_server(
-        pair, "--max-batch-size", 1, command=(sys.executable, "-c", FAULTY)
-    ) as server:
+def test_a_failed_step_is_survived_and_a_stuck_or_dead_engine_is_reported(pair, tmp_path):
+    flags, command = ("--max-batch-size", 1, "--step-timeout", 0.5), (sys.executable, "-c", FAULTY)
+    with start_server(pair, *flags, command=command, SPECSTEP_API_KEY=KEY) as server:
+        with server.send(TEXT, {"prompt": str(tmp_path / "go"), "max_tokens": 1}) as stuck:
+            wait_for(lambda: server.call("/health")[0] == 503)
+            assert server.call("/health")[1]["error"]["code"] == "engine_stuck"
+            (tmp_path / "go").touch()
+            assert stuck.getresponse().status == 200
+        wait_for(lambda: server.call("/health")[0] == 200)
+
         assert server.call(TEXT, {"prompt": "!"})[0] == 500
         assert server.call(TEXT, {"prompt": "fine"})[0] == server.call("/health")[0] == 200
         status, answer = server.call(TEXT, {"prompt": ["#", "queued", "behind", "it"]})
         assert status >= 500 and "device lost" in answer["error"]["message"]
-        wait_for(lambda: server.call("/health")[0] == 503)
+        wait_for(lambda: "device lost" in str(server.call("/health")))
+        server.headers = {}
+        status, answer = server.call("/health")
+        assert status == 503 and "device lost" not in str(answer)
         assert server.process.wait(60) == 1
         assert "error: the engine has died" in server.log
 

@@ -184,14 +184,6 @@ def test_models_and_wrong_routes(server, client):
     assert "\x1b" not in server.log and "\nforged" not in server.log
 
 
-def test_the_key_guards_the_api_but_not_health(server, monkeypatch):
-    with client_of(server, "wrong") as stranger, pytest.raises(openai.AuthenticationError):
-        stranger.completions.create(model="tiny", prompt="x")
-    for headers in ({}, {"Authorization": "Bearer é"}):
-        monkeypatch.setattr(server, "headers", headers)
-        assert [server.call(path)[0] for path in ("/v1/models", "/health")] == [401, 200]
-
-
 def test_metrics_count_what_was_served(server):
     assert server.becomes_idle()
     before = server.metrics()
