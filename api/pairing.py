@@ -3,6 +3,7 @@
 from specstep.core.errors import ModelLoadError
 from specstep.drafter.vocabulary import UNMAPPED, TextTranslation, Translation, Vocabulary
 from specstep.models.checkpoint import Checkpoint
+from specstep.models.loaded_model import UnknownTokenizerError
 
 
 def find_translation(target: Checkpoint, draft: Checkpoint) -> Translation | None:
@@ -14,6 +15,11 @@ def find_translation(target: Checkpoint, draft: Checkpoint) -> Translation | Non
     Raises:
         ModelLoadError: The draft has no way to propose any of the target's tokens.
     """
+    try:
+        _ = draft.tokenizer
+    except UnknownTokenizerError:
+        # It was most likely changed along with the target, and a wrong guess costs only time.
+        draft.tokenizer = None
     pair = (target, draft)
     lacks_tokenizer = any(model.tokenizer is None for model in pair)
     if lacks_tokenizer or target.tokenizer.get_vocab() == draft.tokenizer.get_vocab():

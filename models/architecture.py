@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from specstep.core.validation import bad_value, check_choice, check_float, check_int
-from specstep.models.rotary import SCALINGS, Rotary
+from specstep.models import refusals
+from specstep.models.rotary import SCALINGS, Rotary, context_limits
 
 
 class NotNativeError(Exception):
@@ -31,6 +32,8 @@ _FIXED: dict[str, dict[str, Any]] = {
     "qwen3": {"mlp_bias": False},
 }
 _LAYER_TYPES = ("full_attention", "sliding_attention")
+# transformers acts on these in every family.
+_FOREIGN_KEYS = ("per_layer_config", "configuration_files")
 _ORIGINAL_LIMIT = "original_max_position_embeddings"
 _MAX_SIZE = 2**31 - 1
 _MAX_COUNT = 4096  # For what is allocated before any tensor's shape can confirm it.
@@ -42,6 +45,7 @@ class Architecture:
 
     Attributes:
         vocab_rows: The rows of the stored embedding, padding included.
+        context_limits: The longest sequence by default, and on request.
         windows: For each layer, how many positions it looks back over; `None` for all.
         tied: The output layer is the embedding.
     """
@@ -52,7 +56,7 @@ class Architecture:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    max_positions: int
+    context_limits: tuple[int, int]
     norm_eps: float
     rotary: Rotary
     windows: tuple[int | None, ...]
@@ -81,8 +85,10 @@ class Architecture:
         if not isinstance(family, str) or family not in _DEFAULTS:
             raise NotNativeError(f"the model type {family!r}")
         config = {**_DEFAULTS[family], **config, **_FIXED[family]}
-        if config.get("quantization_config"):
-            raise NotNativeError("weights that are stored quantised")
+        if reason := refusals.for_config(config):
+            raise ValueError(reason)
+        if key := next(filter(config.get, _FOREIGN_KEYS), None):
+            raise NotNativeError(f"the setting {key}")
         if config.get("hidden_act", "silu") not in ("silu", "swish"):
             raise NotNativeError(f"the activation {config['hidden_act']!r}")
 
@@ -94,6 +100,9 @@ class Architecture:
         head_dim = _size(config, "head_dim", hidden_size // num_heads, _MAX_COUNT)
         if head_dim % 2:
             raise bad_value("head_dim", head_dim, "even")
+        trained = _size(config, "max_position_embeddings")
+        rope = _rope_parameters(config)
+        rotary = Rotary.from_parameters(rope, head_dim)
         return cls(
             vocab_rows=_size(config, "vocab_size"),
             hidden_size=hidden_size,
@@ -101,9 +110,9 @@ class Architecture:
             num_heads=num_heads,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
-            max_positions=_size(config, "max_position_embeddings"),
+            context_limits=context_limits(trained, rope),
             norm_eps=check_float("rms_norm_eps", config.get("rms_norm_eps", 1e-6), 0),
-            rotary=Rotary.from_parameters(_rope_parameters(config), head_dim),
+            rotary=rotary,
             windows=_windows(config),
             tied=_flag(config, "tie_word_embeddings"),
             qkv_bias=family == "qwen2" or _flag(config, "attention_bias"),

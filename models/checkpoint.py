@@ -7,17 +7,18 @@ import os
 from functools import cached_property
 from typing import Any, Self
 
-from specstep.models.files import CONFIG, ModelFiles, one_line
-from specstep.models.weights import SafetensorsWeights
+from specstep.models import refusals
+from specstep.models.files import CONFIG, ModelFiles
+from specstep.models.tokenizer import count_ids, load_tokenizer
+from specstep.models.weights import INDEX_FILE, SINGLE_FILE, SafetensorsWeights
 
-_OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
 
 
 class Checkpoint:
     """A model in transformers' format. Only its configuration is read until more is asked for.
 
-    Anything that cannot be read raises `ModelLoadError`.
+    Anything that cannot be read, or would not run as it was meant, raises `ModelLoadError`.
 
     Attributes:
         name: The hub name or folder, as given.
@@ -27,9 +28,14 @@ class Checkpoint:
     """
 
     def __init__(self, files: ModelFiles, *, trust_remote_code: bool = False) -> None:
-        config = files.read_json(CONFIG)
+        config, adapter = files.read_json(CONFIG), files.read_json("adapter_config.json")
+        if adapter is not None:
+            has_base = any(name in files.names() for name in (SINGLE_FILE, INDEX_FILE))
+            raise files.error(refusals.adapter(adapter, has_base=has_base))
         if config is None:
-            raise files.error(f"the folder has no {CONFIG}")
+            raise files.error(refusals.for_files(files.names()) or f"the folder has no {CONFIG}")
+        if reason := refusals.for_config(config) or _modelopt_refusal(files):
+            raise files.error(reason)
         self.name = files.name
         self.files = files
         self.config = config
@@ -43,8 +49,15 @@ class Checkpoint:
         revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> Self:
-        """Opens a folder or a hub model. A cached revision is used without asking the hub."""
+        """Opens a folder or a hub model. The cache stands in for a hub that gives no answer."""
         return cls(ModelFiles(model, revision), trust_remote_code=trust_remote_code)
+
+    @property
+    def own_class(self) -> str | None:
+        """The name of the model's class in the code that comes with it, if any does."""
+        classes = self.config.get("auto_map")
+        path = classes.get("AutoModelForCausalLM") if isinstance(classes, dict) else None
+        return str(path).rpartition(".")[2] if path else None
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -54,76 +67,69 @@ class Checkpoint:
     @cached_property
     def weights(self) -> SafetensorsWeights:
         """The tensors by name, each read when it is used."""
-        return SafetensorsWeights(self.files)
+        named = self.config.get("transformers_weights")
+        # transformers would read that file even if it is pickled.
+        if named not in (None, SINGLE_FILE, INDEX_FILE):
+            raise self.files.error(
+                f"its config takes the weights from {named!r}; "
+                f"only {SINGLE_FILE} or shards are read"
+            )
+        # These come first, so that a cache which has the weights lacks nothing else offline.
+        _ = self.generation_config, self.tokenizer
+        return SafetensorsWeights(self.files, prefers_index=named == INDEX_FILE)
 
     @cached_property
     def tokenizer(self) -> Any:
         """The transformers tokenizer, or `None` if the model has no tokenizer files."""
-        files = self.files
-        settings = files.read_json("tokenizer_config.json") or {}
-        has_single_file = files.find("tokenizer.json") is not None
-        has_code = "auto_map" in settings
-        if not (has_single_file or has_code or any(map(files.find, _OLDER_TOKENIZER_FILES))):
-            return None
-        if "chat_template" not in settings:
-            files.find("chat_template.jinja")
-        if "added_tokens_decoder" not in settings:
-            files.find("special_tokens_map.json")
-            files.find("added_tokens.json")
-
-        from transformers import AutoTokenizer
-
-        trust = self.trust_remote_code
-        try:
-            if files.commit:
-                # By name, because transformers corrects some repositories' tokenizers by their
-                # names. It may go online only for the files of an unusual tokenizer.
-                return AutoTokenizer.from_pretrained(
-                    self.name,
-                    revision=files.commit,
-                    local_files_only=has_single_file and not has_code,
-                    trust_remote_code=trust,
-                )
-            with files.clean_folder() as folder:
-                return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
-        except Exception as error:  # The tokenizers library raises plain `Exception`.
-            raise files.error(
-                f"transformers cannot load its tokenizer: {one_line(error)}"
-            ) from error
+        return load_tokenizer(self.files, trust_remote_code=self.trust_remote_code)
 
     @cached_property
     def vocab_size(self) -> int:
         """The number of ids that may be emitted: the output layer's rows without its padding."""
+        if self.tokenizer is None:
+            return self.vocab_rows
+        return min(self.vocab_rows, count_ids(self.tokenizer) or self.vocab_rows)
+
+    @cached_property
+    def vocab_rows(self) -> int:
+        """The output layer's rows."""
         rows = self._text_setting("vocab_size")
         if rows is None:
             rows = self._implied_rows()
         if type(rows) is not int or rows < 1:
             raise self.files.error(f"vocab_size in {CONFIG} must be a positive integer: {rows!r}")
-        if self.tokenizer is None:
-            return rows
-        return min(rows, max(self.tokenizer.get_vocab().values(), default=rows) + 1)
+        return rows
 
     @cached_property
     def eos_token_ids(self) -> tuple[int, ...]:
-        """Every id that the generation config, the config or the tokenizer says ends a text."""
-        named = (
-            self.generation_config.get("eos_token_id"),
-            self._text_setting("eos_token_id"),
-            getattr(self.tokenizer, "eos_token_id", None),
-        )
-        ids = [i for value in named for i in (value if isinstance(value, list) else [value])]
-        for token in ids:
-            if token is not None and type(token) is not int:
-                raise self.files.error(f"eos_token_id must be token ids, not {token!r}")
-        return tuple(dict.fromkeys(i for i in ids if i is not None and 0 <= i < self.vocab_size))
+        """The ids that the generation config, the config and the tokenizer say end a text."""
+        chosen = self._token_ids(self.generation_config.get("eos_token_id"))
+        configured = self._token_ids(self._text_setting("eos_token_id"))
+        if chosen:
+            # The config's is then often a default left from another vocabulary.
+            added = getattr(self.tokenizer, "added_tokens_decoder", {})
+            configured = [i for i in configured if i in added and added[i].special]
+        ids = [
+            *chosen,
+            *configured,
+            *self._token_ids(getattr(self.tokenizer, "eos_token_id", None)),
+        ]
+        return tuple(dict.fromkeys(i for i in ids if 0 <= i < self.vocab_size))
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the configuration and of samples of every tensor, wherever they are stored."""
+        """A hash of the configuration and of every tensor, wherever they are stored."""
         config = {key: value for key, value in self.config.items() if key not in _INCIDENTAL_KEYS}
         tensors = {name: self.weights.digest(name) for name in self.weights}
         content = [config, tensors, self.vocab_size, self.eos_token_ids]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+    def _token_ids(self, value: Any) -> list[int]:
+        ids = [i for i in (value if isinstance(value, list) else [value]) if i is not None]
+        for token in ids:
+            if type(token) is not int:
+                raise self.files.error(f"eos_token_id must be token ids, not {token!r}")
+        return ids
 
     def _implied_rows(self) -> Any:
         """Asks transformers for a `vocab_size` that is left at its default, or has another name."""
@@ -138,4 +144,14 @@ class Checkpoint:
     def _text_setting(self, key: str) -> Any:
         """Reads a setting that a multimodal model keeps in its `text_config`."""
         nested = self.config.get("text_config")
-        return self.config.get(key, nested.get(key) if isinstance(nested, dict) else None)
+        value = self.config.get(key)
+        return nested.get(key) if value is None and isinstance(nested, dict) else value
+
+
+def _modelopt_refusal(files: ModelFiles) -> str | None:
+    """NVIDIA's ModelOpt describes its quantisation in a file of its own."""
+    content = files.read_json("hf_quant_config.json") or {}
+    settings = content.get("quantization", content)
+    if isinstance(settings, dict) and (kind := settings.get("quant_algo")):
+        return refusals.quantised(f"ModelOpt's {kind}, see hf_quant_config.json")
+    return None

@@ -3,14 +3,19 @@
 import codecs
 import json
 import os
+import re
 import tempfile
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from specstep.core.errors import ModelLoadError
+from specstep.models import refusals
+
+if TYPE_CHECKING:
+    from specstep.models.hub import Snapshot
 
 CONFIG = "config.json"
 
@@ -21,7 +26,7 @@ def one_line(error: BaseException) -> str:
 
 
 class ModelFiles:
-    """One version of a model's files. A hub file is downloaded only if the cache lacks it.
+    """One version of a model's files. Those of a hub model all come from one commit.
 
     Attributes:
         name: The hub name or folder, as given.
@@ -33,19 +38,28 @@ class ModelFiles:
         self.name = os.fspath(model)
         self.folder = Path(os.path.expanduser(self.name))
         self.commit: str | None = None
+        self._snapshot: Snapshot | None = None
         if self.name and os.path.isdir(self.folder):
             if revision is not None:
                 raise self.error(f"it is a folder, so it has no revision {revision!r}")
             return
         if os.path.isfile(self.folder):
-            raise self.error("it is a file; name the folder that holds config.json")
+            reason = refusals.for_files([self.folder.name])
+            raise self.error(reason or "it is a file; name the folder that holds config.json")
         if isinstance(model, os.PathLike) or self.name.startswith(("/", ".", "~")):
             raise self.error("there is no such folder")
-        config = self._fetch(CONFIG, revision)
-        if config is None:
-            version = "" if revision is None else f" at revision {revision!r}"
-            raise self.error(f"it is not a folder, and no {CONFIG} is cached or online{version}")
-        self.folder, self.commit = config.parent, config.parent.name
+        self._snapshot = self._open_snapshot(revision)
+        self.folder, self.commit = self._snapshot.folder, self._snapshot.commit
+
+    @property
+    def is_cache_only(self) -> bool:
+        """Whether this is a hub model for which the hub cannot be asked."""
+        return self._snapshot is not None and not self._snapshot.is_online
+
+    def names(self) -> list[str]:
+        """Lists the files, to explain what was found in place of those that were wanted."""
+        on_hub = self._snapshot.listing() if self._snapshot else []
+        return on_hub or [path.name for path in self.folder.glob("*")]
 
     def error(self, reason: str) -> ModelLoadError:
         """Builds the error that says why this model cannot be loaded."""
@@ -60,7 +74,10 @@ class ModelFiles:
             raise self.error(f"it names the file {filename!r}, which is outside its folder")
         if os.path.isfile(self.folder / filename):
             return self.folder / filename
-        return self._fetch(filename, self.commit) if self.commit else None
+        try:
+            return self._snapshot.find(filename) if self._snapshot else None
+        except Exception as error:  # The hub client lets its HTTP library's own errors through.
+            raise self._download_error(filename, error) from error
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """Reads a file that holds a JSON object, or returns `None` if there is no such file."""
@@ -92,25 +109,38 @@ class ModelFiles:
                     twin.symlink_to(path.resolve())
             yield Path(scratch)
 
-    def _fetch(self, filename: str, revision: str | None) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    def _open_snapshot(self, revision: str | None) -> "Snapshot":
+        from huggingface_hub import errors
 
+        from specstep.models.hub import Snapshot
+
+        version = "" if revision is None else f" at revision {revision!r}"
+        absent = f"it is not a folder, and no {CONFIG} is cached or online{version}"
         try:
-            cached = try_to_load_from_cache(self.name, filename, revision=revision)
-            if cached is not None:
-                return Path(cached) if isinstance(cached, str) else None
-            return Path(hf_hub_download(self.name, filename, revision=revision))
+            return Snapshot(self.name, revision)
+        except errors.HFValidationError as error:
+            # llama.cpp names a GGUF file as `repository:Q4_K_M`.
+            file = re.sub(r":(i?q\d\w*|b?f16|f32)$", ".gguf", self.name, flags=re.IGNORECASE)
+            raise self.error(refusals.for_files([file]) or absent) from error
         except errors.GatedRepoError as error:
-            raise self.error("it is gated; accept its licence and set HF_TOKEN") from error
+            raise self._download_error(CONFIG, error) from error
         except (
-            errors.EntryNotFoundError,
+            errors.RemoteEntryNotFoundError,
             errors.RepositoryNotFoundError,
             errors.RevisionNotFoundError,
-            errors.HFValidationError,
-        ):
-            return None
-        except Exception as error:  # The hub client lets its HTTP library's own errors through.
-            raise self.error(f"downloading {filename} failed: {one_line(error)}") from error
+        ) as error:
+            raise self.error(absent) from error
+        except Exception as error:
+            cause = one_line(error.__cause__ or error)
+            reason = f"it is not a folder or cached{version}, and asking the hub failed: {cause}"
+            raise self.error(reason) from error
+
+    def _download_error(self, filename: str, error: Exception) -> ModelLoadError:
+        from huggingface_hub import errors
+
+        if isinstance(error, errors.GatedRepoError):
+            return self.error("it is gated; accept its licence and set HF_TOKEN")
+        return self.error(f"downloading {filename} failed: {one_line(error.__cause__ or error)}")
 
 
 def _has_byte_order_mark(path: Path) -> bool:

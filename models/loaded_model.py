@@ -1,6 +1,5 @@
 """Models and tokenizers that the user has loaded already."""
 
-import contextlib
 import hashlib
 import os
 from functools import cached_property
@@ -8,11 +7,18 @@ from typing import Any
 
 from torch import nn
 
+from specstep.core.communicator import Communicator
 from specstep.core.errors import ModelLoadError
 from specstep.core.validation import bad_value
+from specstep.models import refusals
 from specstep.models.checkpoint import Checkpoint
-from specstep.models.files import ModelFiles
+from specstep.models.files import CONFIG, ModelFiles
+from specstep.models.tokenizer import count_ids, load_tokenizer
 from specstep.models.weights import digest_tensor
+
+
+class UnknownTokenizerError(ModelLoadError):
+    """The tokenizer that is stored where a model object came from may not be the object's own."""
 
 
 class _NoFiles(ModelFiles):
@@ -42,6 +48,8 @@ class LoadedModel(Checkpoint):
         if self.model.get_output_embeddings() is None:
             raise self.files.error("it has no output layer; load it with AutoModelForCausalLM")
         self.config = self.model.config.to_dict()
+        if reason := refusals.for_config(self.config):
+            raise self.files.error(reason)
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -51,17 +59,64 @@ class LoadedModel(Checkpoint):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of samples of every tensor."""
+        """A hash of every tensor."""
         digests = {name: digest_tensor(value) for name, value in self.model.state_dict().items()}
         return hashlib.sha256(repr((digests, self.vocab_size)).encode()).hexdigest()[:32]
 
     @cached_property
     def tokenizer(self) -> Any:
-        """The tokenizer of the folder or hub model that the object came from, if there is one."""
-        with contextlib.suppress(ModelLoadError):
-            if name := self.model.name_or_path:
-                return Checkpoint.open(name, trust_remote_code=self.trust_remote_code).tokenizer
-        return None
+        """The tokenizer of the folder or hub model that the object came from, if there is one.
+
+        Raises:
+            UnknownTokenizerError: The object's vocabulary has changed, or its revision is unknown.
+        """
+        origins = self._origins()
+        trust = self.trust_remote_code
+        first, *others = [load_tokenizer(o, trust_remote_code=trust) for o in origins] or [None]
+        if any(_essence(other) != _essence(first) for other in others):
+            raise self._ask_for_tokenizer("it may come from revisions whose tokenizers differ")
+        if first is None:
+            return None
+        size, config = count_ids(first), origins[0].read_json(CONFIG) or {}
+        stored_rows = (config.get("text_config") or config).get("vocab_size", self.vocab_rows)
+        if self.vocab_rows not in (size, stored_rows):
+            raise self._ask_for_tokenizer(
+                f"it was resized to {self.vocab_rows} tokens, and the stored tokenizer has {size}"
+            )
+        # A token can also be added in the padding rows, without a resize.
+        for token in self._token_ids(self.generation_config.get("eos_token_id")):
+            if size <= token < self.vocab_rows:
+                raise self._ask_for_tokenizer(f"the stored tokenizer lacks its EOS token {token}")
+        return first
+
+    def _origins(self) -> list[ModelFiles]:
+        """Finds the files that the object may have been loaded from. It can outlive them."""
+        name = self.model.name_or_path
+        commits = [getattr(self.model.config, "_commit_hash", None)]
+        if os.path.isdir(name):
+            commits = [None]
+        elif commits == [None] and name:
+            from specstep.models.hub import cached_snapshots
+
+            # Not every version of transformers notes the commit, but loading has cached it.
+            weights = cached_snapshots(name).glob("*/*model*")
+            found = {
+                path.parent.name for path in weights if path.suffix in (".safetensors", ".bin")
+            }
+            commits = [*sorted(found)] or commits
+        try:
+            return [ModelFiles(name, commit) for commit in commits] if name else []
+        except ModelLoadError:
+            return []
+
+    def _ask_for_tokenizer(self, reason: str) -> UnknownTokenizerError:
+        return UnknownTokenizerError(
+            *self.files.error(f"{reason}; pass its own as tokenizer=").args
+        )
+
+
+def _essence(tokenizer: Any) -> Any:
+    return tokenizer and (tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token_id)
 
 
 def open_model(
@@ -70,6 +125,7 @@ def open_model(
     tokenizer: Any = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    communicator: Communicator | None = None,
 ) -> Checkpoint:
     """Opens a hub name, a folder or a model object.
 
@@ -78,18 +134,26 @@ def open_model(
         tokenizer: Replaces the model's own: a tokenizer, or the name or folder of another model.
         revision: The branch, tag or commit of a hub model.
         trust_remote_code: Whether code that comes with the model may run.
+        communicator: Ranks that all make this call, and are to take rank 0's commit.
     """
+    files = None if isinstance(model, nn.Module) else ModelFiles(model, revision)
+    if communicator:
+        # A branch can move between two ranks' questions, and their hosts' caches can differ.
+        commit = files and files.commit
+        name, asked, agreed = communicator.broadcast((files and files.name, revision, commit))
+        if commit and agreed and commit != agreed and (name, asked) == (model, revision):
+            files = ModelFiles(model, agreed)
     checkpoint: Checkpoint
-    if not isinstance(model, nn.Module):
-        checkpoint = Checkpoint.open(model, revision=revision, trust_remote_code=trust_remote_code)
+    if files:
+        checkpoint = Checkpoint(files, trust_remote_code=trust_remote_code)
     elif revision is None:
         checkpoint = LoadedModel(model, trust_remote_code=trust_remote_code)
     else:
         raise bad_value("the revision of a model object", revision, "None")
     if isinstance(tokenizer, str | os.PathLike):
-        owner = Checkpoint.open(tokenizer, trust_remote_code=trust_remote_code)
-        if (tokenizer := owner.tokenizer) is None:
-            raise owner.files.error("it has no tokenizer")
+        owner = files if files and tokenizer == model else ModelFiles(tokenizer)
+        if (tokenizer := load_tokenizer(owner, trust_remote_code=trust_remote_code)) is None:
+            raise owner.error("it has no tokenizer")
     if tokenizer is not None:
         checkpoint.tokenizer = tokenizer
     return checkpoint

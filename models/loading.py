@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from specstep.core.errors import ModelLoadError
+from specstep.models import refusals
 from specstep.models.architecture import Architecture, NotNativeError
 from specstep.models.checkpoint import Checkpoint
 from specstep.models.decoder import Decoder
@@ -17,17 +18,19 @@ from specstep.models.memory import (
     DoesNotFitError,
     allocate_pages,
     check_weights_fit,
+    choose_max_seq_len,
     count_pages,
     explain_full_memory,
 )
 from specstep.models.native_engine import NativeEngine
 from specstep.models.options import EngineOptions
-from specstep.models.weights import RandomWeights, SafetensorsWeights, WeightSource
+from specstep.models.weights import DecoderSource, RandomWeights, WeightSource
 from specstep.ops.select import select_backend
 
 __all__ = ["EngineOptions", "load_engine", "random_engine"]
 
 _DEFAULT_OPTIONS = EngineOptions()
+_NATIVE_CLASSES = [f"{family}ForCausalLM" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")]
 
 
 def load_engine(checkpoint: Checkpoint, options: EngineOptions = _DEFAULT_OPTIONS) -> ModelEngine:
@@ -41,14 +44,18 @@ def load_engine(checkpoint: Checkpoint, options: EngineOptions = _DEFAULT_OPTION
         from specstep.models.transformers_engine import load_transformers_engine
 
         return load_transformers_engine(checkpoint, options)
-    weights = checkpoint.weights
-    names = _vocabulary_names(weights, model.tied)
-    stored = weights.read(f"{names[0]}.weight", (model.vocab_rows, model.hidden_size)).dtype
+    files = checkpoint.files
+    source = DecoderSource(checkpoint.weights, files)
+    names = _vocabulary_names(source, model)
+    stored = source.read(f"{names[0]}.weight", (model.vocab_rows, model.hidden_size)).dtype
     try:
         check_weights_fit(model, stored, options)
-        return _build(model, weights, options, checkpoint.vocab_size, names)
+        engine = _build(model, source, options, checkpoint.vocab_size, names)
     except DoesNotFitError as error:
-        raise checkpoint.files.error(str(error)) from error
+        raise files.error(str(error)) from error
+    if reason := refusals.for_unused(source.unused, checkpoint.config):
+        raise files.error(reason)
+    return engine
 
 
 def random_engine(
@@ -79,7 +86,8 @@ def _native_architecture(checkpoint: Checkpoint, options: EngineOptions) -> Arch
     try:
         if isinstance(checkpoint, LoadedModel):
             raise NotNativeError("a model object")
-        if checkpoint.trust_remote_code and "auto_map" in checkpoint.config:
+        is_trusted = checkpoint.trust_remote_code and "auto_map" in checkpoint.config
+        if is_trusted or checkpoint.own_class not in (None, *_NATIVE_CLASSES):
             raise NotNativeError("a model that brings its own code")
         return Architecture.from_config(checkpoint.config)
     except NotNativeError as error:
@@ -90,11 +98,14 @@ def _native_architecture(checkpoint: Checkpoint, options: EngineOptions) -> Arch
         raise checkpoint.files.error(f"in config.json, {error}") from None
 
 
-def _vocabulary_names(weights: SafetensorsWeights, tied: bool) -> tuple[str, str]:
+def _vocabulary_names(source: DecoderSource, model: Architecture) -> tuple[str, str]:
     """Names the embedding and the output layer. A tied matrix is stored under either or both."""
-    stored = [name for name in (EMBEDDING, HEAD) if f"{name}.weight" in weights]
-    if tied and len({weights.digest(f"{name}.weight") for name in stored}) == 1:
-        return stored[0], stored[0]
+    stored = [name for name in (EMBEDDING, HEAD) if source.stored_name(f"{name}.weight")]
+    if model.tied and stored:
+        shape = (model.vocab_rows, model.hidden_size)
+        first, *other = (source.read(f"{name}.weight", shape) for name in stored)
+        if all(map(first.equal, other)):
+            return stored[0], stored[0]
     return EMBEDDING, HEAD
 
 
@@ -105,11 +116,7 @@ def _build(
     vocab_size: int,
     vocabulary_names: tuple[str, str],
 ) -> NativeEngine:
-    max_seq_len = options.max_seq_len or model.max_positions
-    if max_seq_len > model.max_positions:
-        raise DoesNotFitError(
-            f"max_seq_len is {max_seq_len}, but the model's limit is {model.max_positions}"
-        )
+    max_seq_len = choose_max_seq_len(model.context_limits, options)
     backend = select_backend(options.device)
     packer = WeightPacker(source, model, backend, options)
     with explain_full_memory(options.device, "the weights", SMALLER_WEIGHTS):

@@ -90,6 +90,15 @@ def explain_full_memory(device: torch.device, what: str, advice: str) -> Iterato
         raise
 
 
+def choose_max_seq_len(limits: tuple[int, int], options: EngineOptions) -> int:
+    """Returns the longest sequence, given the model's default and its limit."""
+    default, limit = limits
+    max_seq_len = options.max_seq_len or default
+    if max_seq_len > limit:
+        raise DoesNotFitError(f"max_seq_len is {max_seq_len}, but the model's limit is {limit}")
+    return max_seq_len
+
+
 def count_pages(token_bytes: int, max_seq_len: int, options: EngineOptions) -> int:
     """Chooses the cache's size, the same on every rank, given what a token takes on this one."""
     page_size, communicator = options.page_size, options.communicator

@@ -18,7 +18,7 @@ class EngineOptions:
     Attributes:
         device: Where the weights and the cache live.
         quantization: `"int8"` rounds the weights; `None` keeps them as stored.
-        max_seq_len: Lowers the model's own limit.
+        max_seq_len: The longest sequence, within the model's own limit.
         kv_cache_tokens: The cache's capacity, rounded up to whole pages. By default it is what
             `max_batch_size` full sequences need, or a share of the free memory if that is less.
         max_cache_tokens: Lowers that default.

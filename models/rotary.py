@@ -46,6 +46,24 @@ class Rotary:
         return table
 
 
+def context_limits(trained: int, parameters: Mapping[str, Any]) -> tuple[int, int]:
+    """Returns a model's context by default, and the longest that may be asked for.
+
+    Args:
+        trained: Its `max_position_embeddings`.
+        parameters: Its `rope_parameters`.
+    """
+    kind, factor = parameters.get("rope_type"), parameters.get("factor")
+    if kind == "yarn" and factor:
+        original = parameters.get("original_max_position_embeddings") or trained
+        limit = max(trained, int(original * factor))
+        return limit, limit
+    if kind == "linear" and factor:
+        # Some of these configs give the length before it was stretched, and some the one after.
+        return trained, max(trained, int(trained * factor))
+    return trained, trained
+
+
 def _positive(parameters: Mapping[str, Any], key: str, default: float | None = None) -> float:
     value = parameters.get(key)
     return check_float(key, default if value is None else value, 1e-9)

@@ -2,26 +2,28 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 from specstep.core.feed import Feed
 from specstep.models.bridge.packing import pack_model
-from specstep.models.bridge.probe import PROBE_LENGTH, choose_mode
-from specstep.models.bridge.reading import context_limit, quiet_transformers, read_model
+from specstep.models.bridge.probe import PROBE_LENGTH, SteadyBackend, choose_mode
+from specstep.models.bridge.reading import quiet_transformers, read_context_limits, read_model
 from specstep.models.bridge.runner import Mode, Runner
 from specstep.models.bridge.state import SequenceState
 from specstep.models.checkpoint import Checkpoint
 from specstep.models.feed_checks import check_feeds
 from specstep.models.files import one_line
-from specstep.models.memory import DoesNotFitError, count_pages, explain_full_memory
+from specstep.models.memory import (
+    DoesNotFitError,
+    choose_max_seq_len,
+    count_pages,
+    explain_full_memory,
+)
 from specstep.models.options import EngineOptions
 from specstep.ops.backend import Backend
 from specstep.ops.select import select_backend
-
-# A small difference in an input that is rounded to 8 or 16 bits can become a whole step.
-_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
 
 
 class TransformersEngine:
@@ -121,28 +123,27 @@ def load_transformers_engine(checkpoint: Checkpoint, options: EngineOptions) -> 
 
 
 def _build(model: Any, checkpoint: Checkpoint, options: EngineOptions) -> TransformersEngine:
-    limit = context_limit(model.config)
-    max_seq_len = options.max_seq_len or limit
-    if max_seq_len > limit:
-        raise DoesNotFitError(f"max_seq_len is {max_seq_len}, but the model's limit is {limit}")
+    limits = read_context_limits(model.config)
+    max_seq_len = choose_max_seq_len(limits, options)
     backend = select_backend(options.device)
+    steady = SteadyBackend(backend)
     with explain_full_memory(options.device, "the weights", 'use quantization="int8"'):
-        weight_bytes = pack_model(model, backend, options)
+        weight_bytes = pack_model(model, cast(Backend, steady), options)
     runner = Runner(model, backend.device, checkpoint.vocab_size)
-    token_bytes = _probe(runner, checkpoint, options, limit)
+    with steady.holding():
+        token_bytes = _probe(runner, checkpoint, limits[1])
     cache_tokens = count_pages(token_bytes, max_seq_len, options) * options.page_size
     return TransformersEngine(runner, backend, weight_bytes, max_seq_len, cache_tokens)
 
 
-def _probe(runner: Runner, checkpoint: Checkpoint, options: EngineOptions, limit: int) -> int:
+def _probe(runner: Runner, checkpoint: Checkpoint, limit: int) -> int:
     """Sets the runner's mode, and returns the bytes of cache that a token takes."""
     if limit < PROBE_LENGTH:
         runner.mode = Mode.UNCACHED
         return 0
-    rounds = options.quantization or options.device.type != "cpu"
     try:
         with quiet_transformers():
-            token_bytes = choose_mode(runner, _ROUNDED_TOLERANCE if rounds else _TOLERANCE)
+            token_bytes = choose_mode(runner)
     except Exception as error:  # This is the first time that the model's own code runs.
         raise checkpoint.files.error(f"it cannot run: {one_line(error)}") from error
     if runner.mode is Mode.UNCACHED:

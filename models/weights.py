@@ -1,6 +1,5 @@
 """Where a model's tensors come from: safetensors files, or a random generator."""
 
-import hashlib
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,25 +10,22 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from specstep.models.files import ModelFiles, one_line
+from specstep.models import refusals
+from specstep.models.files import CONFIG, ModelFiles, one_line
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 PICKLE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
-_DIGEST_BLOCKS = 4
-_DIGEST_BLOCK_BYTES = 16384
+_FLOAT_CODES = ("BF16", "F16", "F32", "F64")
+_MATRIX_ENDINGS = ("weight", "weight_packed", "_blocks")
 
 
 def digest_tensor(tensor: Tensor) -> str:
-    """Hashes a tensor's type, shape and bytes: all of a small one, samples of a large one."""
-    data = tensor.reshape(-1).view(torch.uint8)
-    digest = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
-    stride = max(len(data) // _DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES)
-    for start in range(0, len(data), stride):
-        digest.update(data[start : start + _DIGEST_BLOCK_BYTES].cpu().numpy().tobytes())
-    return digest.hexdigest()
+    """Describes a tensor by its type, its shape and a checksum of all its bytes."""
+    data = tensor.detach().reshape(-1).view(torch.uint8).cpu().numpy()
+    return f"{tensor.dtype}{list(tensor.shape)}{zlib.crc32(data.data):08x}"
 
 
 class WeightSource(Protocol):
@@ -49,12 +45,15 @@ class SafetensorsWeights(Mapping[str, Tensor]):
         paths: The file that holds each tensor.
     """
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, *, prefers_index: bool = False) -> None:
         self._files = files
         self.paths: dict[str, Path] = {}
-        for path in self._find_shards():
+        self._codes: dict[str, str] = {}
+        for path in self._find_shards(prefers_index):
             with self._open(path) as shard:
-                self.paths.update(dict.fromkeys(shard.keys(), path))
+                self._add(path, shard)
+        if reason := refusals.for_tensors(self) or self._quantisation():
+            raise files.error(reason)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.paths)
@@ -69,35 +68,31 @@ class SafetensorsWeights(Mapping[str, Tensor]):
         with self._open(self.paths[name]) as shard:
             return shard.get_tensor(name)
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """See `WeightSource.read`."""
-        if name not in self:
-            raise self._files.error(f"its weights lack the tensor {name}")
-        tensor = self[name]
-        if tensor.shape != shape:
-            raise self._files.error(
-                f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}"
-            )
-        if tensor.dtype not in (*FLOAT_DTYPES, torch.float64):
-            raise self._files.error(f"{name} is stored as {tensor.dtype}, which is not supported")
-        return tensor.float() if tensor.dtype == torch.float64 else tensor
-
     def digest(self, name: str) -> str:
         """Hashes one of the tensors."""
         return digest_tensor(self[name])
 
-    def _find_shards(self) -> list[Path]:
+    def _add(self, path: Path, shard: Any) -> None:
+        for name in shard.keys():  # noqa: SIM118  It is not a dict.
+            if name in self and self.digest(name) != digest_tensor(shard.get_tensor(name)):
+                places = f"{self.paths[name].name} and {path.name}"
+                raise self._files.error(f"{places} hold different values for the tensor {name}")
+            self.paths[name], self._codes[name] = path, shard.get_slice(name).get_dtype()
+
+    def _quantisation(self) -> str | None:
+        """Finds weights that mean nothing without scales. transformers would just widen them."""
+        for name, code in self._codes.items():
+            if code not in _FLOAT_CODES and (code[0] == "F" or name.endswith(_MATRIX_ENDINGS)):
+                return refusals.quantised(f"{name} is stored as {self[name].dtype}")
+        return None
+
+    def _find_shards(self, prefers_index: bool) -> list[Path]:
         files = self._files
-        # An index that is already here saves asking the hub for a file that does not exist.
-        if files.commit is None or not (files.folder / INDEX_FILE).exists():
-            single = files.find(SINGLE_FILE)
-            if single is not None:
-                return [single]
+        if not prefers_index and (single := files.find(SINGLE_FILE)):
+            return [single]
         index = files.read_json(INDEX_FILE)
         if index is None:
-            pickled = any((files.folder / name).exists() for name in PICKLE_FILES)
-            found = "its weights are pickled" if pickled else f"found no {SINGLE_FILE}"
-            raise files.error(f"{found}; only safetensors are read, since a pickle can run code")
+            raise files.error(self._why_none())
         shard_of = index.get("weight_map")
         if not (isinstance(shard_of, dict) and all(isinstance(s, str) for s in shard_of.values())):
             raise files.error(f"{INDEX_FILE} has no weight_map from tensors to files")
@@ -109,6 +104,17 @@ class SafetensorsWeights(Mapping[str, Tensor]):
             shards.append(path)
         return shards
 
+    def _why_none(self) -> str:
+        files = self._files
+        names = files.names()
+        if any(name in names for name in PICKLE_FILES):
+            reason = "its weights are pickled; only safetensors are read, as a pickle can run code"
+            if (files.read_json(CONFIG) or {}).get("num_hidden_layers") == 1:
+                reason += ". With one layer it may be an EAGLE draft head, which is not supported"
+            return reason
+        where = " in the cache, and the hub cannot be reached" if files.is_cache_only else ""
+        return refusals.for_files(names) or f"found no {SINGLE_FILE}{where}"
+
     @contextmanager
     def _open(self, path: Path) -> Iterator[Any]:
         try:
@@ -119,6 +125,38 @@ class SafetensorsWeights(Mapping[str, Tensor]):
             raise self._files.error(reason) from error
         except (OSError, RuntimeError) as error:
             raise self._files.error(f"{path.name} cannot be read: {one_line(error)}") from error
+
+
+class DecoderSource:
+    """A `WeightSource` over a checkpoint, which notes the tensors that are never asked for.
+
+    Attributes:
+        unused: The stored names of those.
+    """
+
+    def __init__(self, weights: SafetensorsWeights, files: ModelFiles) -> None:
+        self._weights, self._files = weights, files
+        self.unused = set(weights)
+
+    def stored_name(self, name: str) -> str | None:
+        """Finds a tensor as transformers does: it may be saved with a `model.` less or more."""
+        spellings = (name, name.removeprefix("model."), f"model.{name}")
+        return next((spelling for spelling in spellings if spelling in self._weights), None)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """See `WeightSource.read`."""
+        stored = self.stored_name(name)
+        if stored is None:
+            raise self._files.error(refusals.for_missing(name, self._weights))
+        self.unused.discard(stored)
+        tensor = self._weights[stored]
+        if tensor.shape != shape:
+            raise self._files.error(
+                f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}"
+            )
+        if tensor.dtype not in (*FLOAT_DTYPES, torch.float64):
+            raise self._files.error(f"{name} is stored as {tensor.dtype}, which is not supported")
+        return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
 class RandomWeights:

@@ -1,6 +1,9 @@
 """Finds out, on a few tokens, how a model can be run."""
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,18 +12,59 @@ from specstep.core.feed import Feed
 from specstep.models.bridge.cache import key_and_value_bytes
 from specstep.models.bridge.runner import Mode, Runner
 from specstep.models.bridge.state import SequenceState
+from specstep.ops.backend import Backend, PackedWeight
 
 PROBE_LENGTH = 8
+# The relative error that another order of float32 sums can explain.
+_TOLERANCE = 1e-3
 
 _log = logging.getLogger("specstep")
 
 
-def choose_mode(runner: Runner, tolerance: float) -> int:
+class SteadyBackend:
+    """A backend whose rounding can be kept from magnifying the differences between two passes.
+
+    A product may round its input to 8 or 16 bits, so the last bit of a float32 can become a whole
+    step, and within a few layers as large an error as a wrong model makes.
+
+    Attributes:
+        linear: See `Backend.linear`.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.linear: Callable[..., Tensor] = backend.linear
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Replaces each input row by any that its matrix has met within the tolerance."""
+        met: dict[int, Tensor] = {}
+
+        def linear(x: Tensor, weight: PackedWeight) -> Tensor:
+            earlier = met.get(id(weight), x[:0])
+            if len(earlier):
+                distances = torch.cdist(x, earlier, compute_mode="donot_use_mm_for_euclid_dist")
+                distance, nearest = distances.nan_to_num(torch.inf).min(dim=1)
+                is_same = distance < _TOLERANCE * x.norm(dim=1)
+                x = torch.where(is_same[:, None], earlier[nearest], x)
+            met[id(weight)] = torch.cat((earlier, x))
+            return self._backend.linear(x, weight)
+
+        self.linear = linear
+        try:
+            yield
+        finally:
+            self.linear = self._backend.linear
+
+
+def choose_mode(runner: Runner) -> int:
     """Sets the fastest mode in which caching, padding and rollback leave the logits as they are.
 
     Args:
-        runner: Its model must take `PROBE_LENGTH` tokens.
-        tolerance: The error that rounding can explain, relative to the logits' spread.
+        runner: Its model must take `PROBE_LENGTH` tokens, on a `SteadyBackend` that is holding.
 
     Returns:
         The bytes of cache that a token takes.
@@ -31,7 +75,7 @@ def choose_mode(runner: Runner, tolerance: float) -> int:
     first = [(11 + 37 * i) % runner.vocab_size for i in range(PROBE_LENGTH)]
     second = [*first[:2], *((token + 1) % runner.vocab_size for token in first[2:])]
     expected = [runner.whole(tokens, PROBE_LENGTH) for tokens in (first, second)]
-    if _error(expected[0][:2], expected[1][:2]) > tolerance:
+    if _error(expected[0][:2], expected[1][:2]) > _TOLERANCE:
         raise ValueError("its logits depend on later tokens, so it is not a causal language model")
 
     for mode in dict.fromkeys((runner.mode, Mode.SINGLY)):
@@ -42,7 +86,7 @@ def choose_mode(runner: Runner, tolerance: float) -> int:
         except Exception as failure:  # A model with a cache of its own fails in its own way.
             _log.debug("the model cannot run so that %s: %r", mode.value, failure)
             continue
-        if error <= tolerance:
+        if error <= _TOLERANCE:
             return key_and_value_bytes(states[0])
     runner.mode = Mode.UNCACHED
     return 0
@@ -73,8 +117,8 @@ def _rehearse(
 
 
 def _error(logits: Tensor, expected: Tensor) -> float:
-    """Returns the mean relative error of `[rows, vocab]` logits, over the entries in use."""
+    """Returns the worst row's error in `[rows, vocab]` logits, relative to their spread."""
     in_use = expected.abs() < 1e30
     difference = (logits - expected).where(in_use, 0).nan_to_num(1e9)
     spread = expected.where(in_use, 0).std(-1, correction=0).clamp_min(1e-6)
-    return float((difference.std(-1, correction=0) / spread).mean())
+    return float((difference.std(-1, correction=0) / spread).max())

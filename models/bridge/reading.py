@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import logging
 
+from specstep.models import refusals
 from specstep.models.checkpoint import Checkpoint
 from specstep.models.files import one_line
 from specstep.models.loaded_model import LoadedModel
-from specstep.models.weights import FLOAT_DTYPES, INDEX_FILE, SINGLE_FILE
+from specstep.models.rotary import context_limits
+from specstep.models.weights import FLOAT_DTYPES
 
 _LIMIT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _NO_LIMIT = 2**20
@@ -35,14 +38,19 @@ def read_model(checkpoint: Checkpoint) -> Any:
 
 def context_limit(config: Any) -> int:
     """Returns the longest sequence whose cached tokens stay valid."""
+    return read_context_limits(config)[1]
+
+
+def read_context_limits(config: Any) -> tuple[int, int]:
+    """Returns the longest sequence by default, and on request."""
     config = config.get_text_config(decoder=True)
     limits = (getattr(config, name, None) for name in _LIMIT_NAMES)
     limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), _NO_LIMIT)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         # Beyond this, every earlier position turns by another angle.
-        return min(limit, rope.get("original_max_position_embeddings", limit))
-    return limit
+        limit = min(limit, rope.get("original_max_position_embeddings", limit))
+    return context_limits(limit, rope)
 
 
 @contextmanager
@@ -66,21 +74,25 @@ def _refusal(checkpoint: Checkpoint) -> str | None:
         return "it is an encoder-decoder model; only causal language models can run"
     if "ForMaskedLM" in classes:
         return "it is a masked language model; only causal language models can run"
-    if config.get("quantization_config"):
-        return 'its weights are stored quantised; use the original ones with quantization="int8"'
     if isinstance(checkpoint, LoadedModel):
         return None
-    # transformers would read that file even if it is pickled.
-    if (named := config.get("transformers_weights")) not in (None, SINGLE_FILE, INDEX_FILE):
-        return f"its config takes the weights from {named!r}; only {SINGLE_FILE} or shards are read"
     if checkpoint.trust_remote_code and "auto_map" in config:
         return None
     is_known = isinstance(family, str) and family in CONFIG_MAPPING
-    if not is_known and "auto_map" in config:
+    own_class = checkpoint.own_class
+    # A model that transformers has since adopted can still ship the code, under the same name.
+    built_in = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(family), "")
+    is_other_class = own_class is not None and own_class.lower() != built_in.lower()
+    if is_other_class or (not is_known and "auto_map" in config):
         return "it brings its own code, which runs only with trust_remote_code=True"
     if not is_known:
         return f"transformers does not know the model type {family!r}"
     if CONFIG_MAPPING[str(family)] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if "text_config" in CONFIG_MAPPING[str(family)].sub_configs:
+            return (
+                f"it is a multimodal model ({family!r}), and transformers has no class that loads "
+                "its language model alone; save that part as a text-only checkpoint"
+            )
         return f"the model type {family!r} is not a causal language model"
     if not checkpoint.trust_remote_code and _names_hub_kernel(config):
         return "its config names a kernel on the hub, which runs only with trust_remote_code=True"
@@ -113,22 +125,27 @@ def _from_files(checkpoint: Checkpoint) -> Any:
         raise files.error(f"transformers cannot build it: {one_line(error)}") from error
     model, report = loaded
     if report["missing_keys"]:
-        raise files.error(f"its weights lack the tensor {min(report['missing_keys'])}")
+        raise files.error(refusals.for_missing(min(report["missing_keys"]), weights))
     if report["mismatched_keys"]:
         name, stored, implied = min(report["mismatched_keys"])
         raise files.error(
             f"{name} has the shape {list(stored)}, but config.json implies {list(implied)}"
         )
-    _restore_float32(model, weights)
+    if reason := refusals.for_unused(report["unexpected_keys"], checkpoint.config):
+        raise files.error(reason)
+    _restore_stored_types(model, weights)
     return model
 
 
-def _restore_float32(model: Any, weights: Mapping[str, Tensor]) -> None:
-    """Undoes the rounding of what a 16-bit checkpoint stores in float32, such as decay rates."""
+def _restore_stored_types(model: Any, weights: Mapping[str, Tensor]) -> None:
+    """Undoes the rounding of what a 16-bit checkpoint keeps in another type, such as decays."""
     loaded = {_ending(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
     for name, stored in weights.items():
         own = loaded.get(_ending(name), stored)
-        is_narrowed = stored.dtype == torch.float32 != own.dtype
+        is_narrowed = stored.dtype in FLOAT_DTYPES and own.dtype not in (
+            stored.dtype,
+            torch.float32,
+        )
         if is_narrowed and torch.equal(own, stored.to(own.dtype)):
             own.data = stored
 
@@ -145,6 +162,11 @@ def _twin(checkpoint: Any) -> Any:
     tensors = [*model.parameters(), *model.buffers()]
     if any(tensor.is_meta for tensor in tensors):
         raise checkpoint.files.error("some of its weights are not in memory (on the meta device)")
+    for name, weight in model.named_parameters():
+        is_plain = type(weight.data) is Tensor and weight.dtype in (*FLOAT_DTYPES, torch.float64)
+        if name.endswith("weight") and not is_plain:
+            kind = f"{name} is a {type(weight.data).__name__} of {weight.dtype}"
+            raise checkpoint.files.error(refusals.quantised(kind))
     try:
         return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
     except Exception as error:  # Users hang all sorts of things on their modules.

@@ -1,0 +1,152 @@
+"""Recognises what neither back end can run as it was meant, and says what it is."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+_ADVICE = 'use the original ones with quantization="int8"'
+_QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
+_SCALES = re.compile(
+    r"(^|[._])((weight|input|output|k|v|kv)_scale(_2|_inv)?|pre_quant_scale|scales|SCB|absmax"
+    r"|qweight|qzeros|weight_packed|_?amax)$"
+)
+# What transformers once saved and now computes, and heads that leave the logits as they are.
+_HARMLESS = re.compile(
+    r"(^|\.)(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask)$"
+    r"|\.(attn|attention)\.bias$|(^|\.)(mtp|mtp_layers|v_head|multiple_choice_head)\."
+)
+_OTHER_SENSES = re.compile(r"vision|visual|image|audio|speech|multi_?modal|projector")
+_HEADS = {"eagle": "an EAGLE", "medusa": "a Medusa", "dflash": "a DFlash", "dspark": "a DSpark"}
+_OTHER_FORMATS = {
+    r"\.gguf$": "it is stored as GGUF, which is not supported",
+    r"^consolidated.*\.(safetensors|pth)$": "it is stored as consolidated weights with params.json",
+    r"\.onnx$": "it is stored as ONNX, which is not supported",
+}
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_MERGE = "merge it into its base model with peft's merge_and_unload() and save that in a new folder"
+
+
+def quantised(kind: object) -> str:
+    """Words the refusal of quantised weights."""
+    return f"specstep does not support weights that are stored quantised ({kind}); {_ADVICE}"
+
+
+def adapter(settings: Mapping[str, Any], *, has_base: bool) -> str:
+    """Words the refusal of a PEFT adapter, given its `adapter_config.json`."""
+    kind = settings.get("peft_type", "LORA")
+    what = "a LoRA adapter" if kind == "LORA" else f"a PEFT adapter ({kind})"
+    if has_base:
+        return f"{what} is saved beside the model, and would be ignored; {_MERGE}"
+    return f"it is {what}, not a whole model; {_MERGE}"
+
+
+def for_files(filenames: Collection[str]) -> str | None:
+    """Says what some files hold, given that they are not a model in transformers' format."""
+    if any(name in filenames for name in _ADAPTER_FILES):
+        return adapter({}, has_base=False)
+    for pattern, reason in _OTHER_FORMATS.items():
+        if any(re.search(pattern, name, re.IGNORECASE) for name in filenames):
+            return f"{reason}; use the model in transformers' format, with safetensors weights"
+    if found := {"quantize_config.json", "quant_config.json"}.intersection(filenames):
+        return quantised(f"see {min(found)}")
+    return None
+
+
+def for_config(config: Mapping[str, Any]) -> str | None:
+    """Returns why a model with this `config.json` cannot run, if it cannot."""
+    if head := _head_in_config(config):
+        return _draft_head(head)
+    nested = config.get("text_config")
+    for part in (config, nested if isinstance(nested, dict) else {}):
+        for key in _QUANTISATION_KEYS:
+            if settings := part.get(key):
+                method = settings.get("quant_method") if isinstance(settings, dict) else None
+                return quantised(method or f"see {key} in its config")
+        if part.get("is_causal") not in (True, None):
+            return "its config sets is_causal to false, so it is not a causal language model"
+        if _loses_rope_theta(part):
+            return (
+                "its config has both rope_scaling and rope_parameters, and the first would hide "
+                "the rope_theta of the second; move all the values into rope_parameters"
+            )
+    return None
+
+
+def for_tensors(names: Collection[str]) -> str | None:
+    """Recognises a draft head whose config is that of an ordinary model."""
+    stems = {name.removeprefix("model.").split(".")[0] for name in names}
+    if stems & {"midlayer", "d2t"} or {"fc", "layers"} <= stems:
+        return _draft_head("a DFlash" if "hidden_norm" in stems else "an EAGLE")
+    return None
+
+
+def for_unused(names: Iterable[str], config: Mapping[str, Any]) -> str | None:
+    """Returns why a model cannot run without these stored tensors, if any of them matters."""
+    is_multimodal = "text_config" in config
+    unused = sorted(
+        name
+        for name in names
+        if not (_HARMLESS.search(name) or _is_mtp_layer(name, config))
+        and not (is_multimodal and _OTHER_SENSES.search(name))
+    )
+    if not unused:
+        return None
+    if reason := _telling_tensor(unused):
+        return reason
+    others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+    return (
+        f"its weights hold the tensor {unused[0]}{others}, which would be left unused: "
+        "config.json describes fewer layers or other parts"
+    )
+
+
+def for_missing(name: str, stored: Collection[str]) -> str:
+    """Says that a tensor is missing, or why, where the others give it away."""
+    return _telling_tensor(sorted(stored)) or f"its weights lack the tensor {name}"
+
+
+def _telling_tensor(names: Collection[str]) -> str | None:
+    if scale := next(filter(_SCALES.search, names), None):
+        return quantised(f"it has the tensor {scale}")
+    if lora := next((name for name in names if re.search(r"\.lora_[AB]\.", name)), None):
+        return f"its weights hold a LoRA adapter ({lora}); {_MERGE}"
+    if "score.weight" in names:
+        return "it is a classifier or a reward model (score.weight), not a causal language model"
+    return None
+
+
+def _draft_head(kind: str) -> str:
+    return (
+        f"it is {kind} draft head, which reads a target's hidden states; "
+        "only whole language models are supported, as target or as draft"
+    )
+
+
+def _head_in_config(config: Mapping[str, Any]) -> str | None:
+    if "vision_config" in config:  # A family of vision models is called Eagle too.
+        return None
+    kinds = (config.get(key) for key in ("architectures", "model_type", "speculators_model_type"))
+    keys = (key for key, value in config.items() if value)
+    words = " ".join(map(str, (*kinds, *keys))).lower()
+    if kind := next((kind for word, kind in _HEADS.items() if word in words), None):
+        return kind
+    if "draft_vocab_size" in config:
+        return _HEADS["eagle"]
+    return "a speculator's" if "speculator" in words else None
+
+
+def _loses_rope_theta(config: Mapping[str, Any]) -> bool:
+    older, newer = config.get("rope_scaling"), config.get("rope_parameters")
+    if not (older and isinstance(older, dict) and isinstance(newer, dict)):
+        return False
+    used = older.get("rope_theta", config.get("rope_theta", 10000))
+    return "rope_theta" not in older and newer.get("rope_theta", used) != used
+
+
+def _is_mtp_layer(name: str, config: Mapping[str, Any]) -> bool:
+    """Some families store their multi-token prediction layers after the model's own."""
+    first, count = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
+    layer = re.search(r"layers\.(\d+)\.", name)
+    if layer and isinstance(first, int) and isinstance(count, int):
+        return first <= int(layer[1]) < first + count
+    return False
