@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from specstep.core.errors import RankError, SpecstepError
-from specstep.core.request import LlmRequest
 from specstep.executor import PyExecutor
 from specstep.job import Job
 from specstep.ops.native import release_threads
@@ -135,7 +134,7 @@ class Driver:
 
     def _begin(self, job: Job) -> None:
         for request in job.requests:
-            self.executor.add_request(request)
+            self.executor.scheduler.add(request)  # Its builder has checked it.
             self._jobs[request.request_id] = job
 
     def _abort_now(self, jobs: list[Job]) -> None:
@@ -152,7 +151,7 @@ class Driver:
             raise
         for request in requests:
             if request.is_finished:
-                _drop_logits(request)
+                request.drop_logits()  # An ended request is kept for as long as its call takes.
         self._publish(self._jobs[request.request_id] for request in requests)
 
     def _publish(self, jobs: Iterable[Job]) -> None:
@@ -162,7 +161,7 @@ class Driver:
                 self._background_jobs.discard(job)
                 for request in job.requests:
                     self._jobs.pop(request.request_id, None)
-                    _drop_logits(request)
+                    request.drop_logits()
 
     def _work(self) -> None:
         def is_done() -> bool:
@@ -177,11 +176,6 @@ class Driver:
                 if is_done():
                     self._background = None
                     return
-
-
-def _drop_logits(request: LlmRequest) -> None:
-    """They are megabytes, and an ended request may be kept for as long as a whole call takes."""
-    request.py_target_probs = request.py_draft_logits = None
 
 
 def _has_callers() -> bool:

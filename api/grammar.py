@@ -1,5 +1,6 @@
 """Structured output: JSON schemas, patterns and choices, compiled by llguidance."""
 
+import copy
 import functools
 import json
 import re
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from specstep.core.errors import RequestError
+from specstep.core.grammar import GrammarLimitError
 from specstep.core.sampling_params import GuidedDecodingParams
 
 MAX_SCHEMA_DEPTH = 100
@@ -123,9 +125,22 @@ class GuidedGrammar:
         self, start: Any, size: int, eos_token_ids: Collection[int], stop_token_ids: Collection[int]
     ) -> None:
         self._start, self._size = start, size
-        self._eos = [token for token in eos_token_ids if token < size]
-        self._ends = [*self._eos, *(token for token in stop_token_ids if token < size)]
-        self._matcher = start.deep_copy()
+        self._is_end = np.zeros(size, dtype=bool)
+        self._is_end[[token for token in (*eos_token_ids, *stop_token_ids) if token < size]] = True
+        self._begin()
+
+    def fork(self) -> "GuidedGrammar":
+        """Returns a grammar of the same form, at its start."""
+        other = copy.copy(self)
+        other._begin()
+        return other
+
+    @functools.cached_property
+    def _matcher(self) -> Any:
+        return self._start.deep_copy()
+
+    def _begin(self) -> None:
+        vars(self).pop("_matcher", None)
         self._kept: list[int] = []
         self._ahead: list[int] = []
         # Mask `i` follows `_ahead[:i]`. It is `None` where the output is over.
@@ -145,6 +160,12 @@ class GuidedGrammar:
             self._follow(row, drafts[row])
         return torch.from_numpy(rows)
 
+    def is_complete_after(self, drafts: Sequence[int]) -> bool:
+        """See `Grammar.is_complete_after`."""
+        for depth, token in enumerate(drafts):
+            self._follow(depth, token)
+        return len(self._ahead) == len(drafts) and self._is_over()
+
     def accept(self, token: int) -> bool:
         """See `Grammar.accept`."""
         self._follow(0, token)
@@ -156,7 +177,7 @@ class GuidedGrammar:
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def _continues(self, mask: np.ndarray, token: int) -> bool:
-        return 0 <= token < self._size and bool(mask[token]) and token not in self._ends
+        return 0 <= token < self._size and bool(mask[token]) and not self._is_end[token]
 
     def _follow(self, depth: int, token: int) -> None:
         """Makes `token` the one at `depth` among those ahead of the output."""
@@ -181,12 +202,12 @@ class GuidedGrammar:
         if self._ahead and self._is_over():
             return None
         bits = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8)
-        if matcher.is_error():  # It has passed a limit; a row without tokens ends the request.
-            return np.zeros(self._size, dtype=bool)
+        if matcher.is_error():
+            raise GrammarLimitError(_cause(matcher.get_error()), len(self._ahead))
         mask = np.unpackbits(bits, count=self._size + 1, bitorder="little").view(bool)
-        mask[self._eos] = False
-        mask[self._ends] |= mask[self._size]
-        return mask[: self._size]
+        # A token that ends the request may come only where the form is complete, even if its text
+        # would fit the form elsewhere.
+        return np.where(self._is_end, mask[self._size], mask[: self._size])
 
 
 def is_nested_deeper(value: Any, limit: int) -> bool:
@@ -238,13 +259,17 @@ def _survives_trial(lark: str) -> bool:
 
 
 def _unusable(kind: str, cause: str) -> RequestError:
+    return RequestError(f"the {kind} cannot be used: {_cause(cause)}")
+
+
+def _cause(cause: str) -> str:
     # What follows the cause is a listing of the source, in a form that the caller did not write.
     cause = re.split(r"\n *\d+ \| |<non-verbose/>", cause)[0]
     cause = " ".join(re.sub(r"^at \d+\(\d+\): ", "", cause).split())
     cause = cause.replace("NoExtensionBias", "no text has this form")
     if len(cause) > 400:  # It may quote a whole pattern.
         cause = f"{cause[:200]} ... {cause[-200:]}"
-    return RequestError(f"the {kind} cannot be used: {cause}")
+    return cause
 
 
 def _import_llguidance() -> Any:

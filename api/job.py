@@ -19,7 +19,8 @@ class Submission:
         prompt: The prompt's text, if it came as text.
         token_ids: The prompt's tokens.
         params: Its options.
-        cache_salt: See `LlmRequest`.
+        cache_salt: The caller's.
+        group: See `LlmRequest`.
     """
 
     request_id: int
@@ -27,6 +28,7 @@ class Submission:
     token_ids: list[int]
     params: SamplingParams
     cache_salt: str | None
+    group: int
 
 
 class Job:

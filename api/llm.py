@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, Literal, Self, TypeAlias
 
@@ -267,9 +268,10 @@ class LLM:
         if len(each) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
         jobs: list[Job] = []
+        create = partial(self._builder.create, streams=False, cache_salt=cache_salt)
         try:
             for prompt, own in zip(prompts, each, strict=True):
-                jobs.append(self._builder.create(prompt, own, streams=False, cache_salt=cache_salt))
+                jobs.append(create(prompt, own, beside=jobs[0] if jobs else None))
         except ValueError as error:
             if len(prompts) == 1:
                 raise

@@ -1,6 +1,5 @@
 """Turns prompts and conversations into checked requests."""
 
-import dataclasses
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -46,8 +45,17 @@ class JobBuilder:
         *,
         streams: bool,
         cache_salt: str | None = None,
+        beside: Job | None = None,
     ) -> Job:
-        """Makes a job, or raises a `ValueError` that says what is wrong with the prompt."""
+        """Makes a job, or raises a `ValueError` that says what is wrong with the prompt.
+
+        Args:
+            prompt: Text or token ids.
+            params: Greedy if `None`.
+            streams: Whether each step publishes a part.
+            cache_salt: Only prompts with the same salt share cached prefixes.
+            beside: An earlier job of the same caller, with which it shares its turn in the queue.
+        """
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise bad_value("params", params, "a SamplingParams")
@@ -58,29 +66,32 @@ class JobBuilder:
             token_ids = self._encode(text, add_special_tokens=True)
         with self._id_lock:
             request_id, self._next_id = self._next_id, self._next_id + params.n
-
-        salt: str | None = f"shared:{cache_salt or ''}"
-        if not self._shares_prefixes:
-            salt = f"samples:{request_id}" if params.n > 1 else None
-        return self.build(Submission(request_id, text, token_ids, params, salt), streams=streams)
+        group = beside.submission.group if beside else request_id
+        submission = Submission(request_id, text, token_ids, params, cache_salt, group)
+        return self.build(submission, streams=streams)
 
     def build(self, submission: Submission, *, streams: bool) -> Job:
         """Makes the requests of a submission."""
-        params = submission.params
-        first = self._request(submission, params, 0)
+        params, grammar = submission.params, None
+        if params.guided_decoding:
+            grammar = self.grammars.compile(params.guided_decoding, params.stop_token_ids)
+        salt: str | None = f"shared:{submission.cache_salt or ''}"
+        if not self._shares_prefixes:
+            salt = f"samples:{submission.request_id}" if params.n > 1 else None
+        first = LlmRequest(
+            submission.request_id,
+            submission.token_ids,
+            params,
+            eos_token_ids=self._checkpoint.eos_token_ids,
+            tokenizer=self._checkpoint.tokenizer,
+            sample_index=0,
+            cache_salt=salt,
+            grammar=grammar,
+        )
+        first.group = submission.group
         self._executor.check_request(first)
-        requests = [first]
-        if params.n > 1:
-            # The first sample scores the prompt and encodes these texts for all.
-            later = dataclasses.replace(
-                params, prompt_logprobs=None, bad_words=None, prediction=None
-            )
-            for index in range(1, params.n):
-                request = self._request(submission, later, index)
-                request.bad_word_ids = first.bad_word_ids
-                request.prediction_ids = first.prediction_ids
-                requests.append(request)
-        return Job(submission, requests, streams)
+        later = [first.fork(index, grammar and grammar.fork()) for index in range(1, params.n)]
+        return Job(submission, [first, *later], streams)
 
     def encode_chat(self, conversation: Conversation) -> list[int]:
         """Applies the chat template, ending where the assistant is to speak."""
@@ -113,18 +124,3 @@ class JobBuilder:
         if self._checkpoint.tokenizer is None:
             raise RequestError(f"{self._checkpoint.name} has no tokenizer; send token ids")
         return self._checkpoint.tokenizer
-
-    def _request(self, submission: Submission, params: SamplingParams, index: int) -> LlmRequest:
-        grammar = None
-        if params.guided_decoding:
-            grammar = self.grammars.compile(params.guided_decoding, params.stop_token_ids)
-        return LlmRequest(
-            submission.request_id + index,
-            submission.token_ids,
-            params,
-            eos_token_ids=self._checkpoint.eos_token_ids,
-            tokenizer=self._checkpoint.tokenizer,
-            sample_index=index,
-            cache_salt=submission.cache_salt,
-            grammar=grammar,
-        )

@@ -5,6 +5,18 @@ from typing import Protocol
 
 from torch import Tensor
 
+from specstep.core.errors import RequestError
+
+GRAMMAR_LIMIT = "guided_decoding is too complex to follow any further"
+
+
+class GrammarLimitError(RequestError):
+    """A grammar cannot tell what may follow the first `num_drafts` drafts."""
+
+    def __init__(self, cause: str, num_drafts: int) -> None:
+        super().__init__(f"{GRAMMAR_LIMIT}: {cause}")
+        self.num_drafts = num_drafts
+
 
 class Grammar(Protocol):
     """The tokens that may follow one request's output. Its state follows kept tokens only."""
@@ -19,7 +31,13 @@ class Grammar(Protocol):
         Returns:
             `[len(drafts) + 1 - first_row, vocab]` bool on the CPU: row `i` marks the tokens that
             may follow `drafts[:i]`. Rows after an illegal draft or an end token allow everything.
+
+        Raises:
+            GrammarLimitError: A row is too costly to work out.
         """
+
+    def is_complete_after(self, drafts: Sequence[int]) -> bool:
+        """Says whether `accept` would return True for the last of these legal drafts."""
 
     def accept(self, token: int) -> bool | None:
         """Moves on by a token that was kept. Returns True if no text can follow, to end there."""

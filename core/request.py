@@ -1,5 +1,7 @@
 """A request's state, and the stop rules."""
 
+import copy
+import operator
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +21,8 @@ from specstep.core.results import (
 )
 from specstep.core.sampling_params import SamplingParams
 from specstep.core.text import OutputText, Tokenizer
-from specstep.core.validation import check_token_ids
+from specstep.core.token_hash import extend_hash
+from specstep.core.validation import check_int, check_token_ids
 
 
 class LlmRequest:
@@ -29,19 +32,24 @@ class LlmRequest:
         request_id: Unique among the requests that share an engine.
         prompt_token_ids: At least one token.
         sampling_params: Greedy by default.
-        eos_token_ids: The model's end-of-sequence tokens.
+        eos_token_ids: The model's end-of-sequence tokens; by default the tokenizer's, if any.
         tokenizer: Needed for `text`, and for options given as strings.
-        sample_index: Which of a seeded prompt's `n` samples this is.
+        sample_index: Which of a prompt's `n` samples this is. It must be given if `n` is above 1.
         return_generation_logits: Keeps each token's logits in `py_result.generation_logits`.
         cache_salt: Requests with the same salt may share cached prefixes; `None` shares nothing.
         grammar: Enforces `sampling_params.guided_decoding`.
 
     Attributes:
         tokens: The prompt and the output so far.
-        draft_tokens: This step's drafts as the drafter left them: a list, or a `[k]` int64 tensor
-            that stays on a GPU. Set them anew, with `py_draft_logits`, before every step.
-        py_draft_logits: `[k, vocab]` raw logits that the drafts were drawn from, or `None` for
-            drafts that were not drawn.
+        group: Requests of one caller have the same. A scheduler lets no group shut out the others.
+        draft_tokens: The drafts that the next step verifies, and thereby uses up: a list, or a
+            `[k]` int64 tensor that stays on a GPU.
+        draft_logits: `[k, vocab]` raw logits that they were drawn from, or `None`.
+        drawn_tokens: What a sampler has drawn for the next step.
+        drafts_are_predicted: Whether the drafts are copied from `sampling_params.prediction`.
+        verified_drafts: The drafts of the last step.
+        speculation: How well all drafts have fared.
+        prediction_speculation: The same for those copied from the prediction.
         py_num_accepted_draft_tokens: The drafts that the last step kept.
         alternates: Other guesses at this step's drafts, which `draft_len="auto"` adds.
         took_alternate: Whether the last step kept one of them, after those drafts.
@@ -58,9 +66,9 @@ class LlmRequest:
         prompt_token_ids: Sequence[int],
         sampling_params: SamplingParams | None = None,
         *,
-        eos_token_ids: Collection[int] = (),
+        eos_token_ids: Collection[int] | None = None,
         tokenizer: Tokenizer | None = None,
-        sample_index: int = 0,
+        sample_index: int | None = None,
         return_generation_logits: bool = False,
         cache_salt: str | None = None,
         grammar: Grammar | None = None,
@@ -68,37 +76,64 @@ class LlmRequest:
         params = sampling_params or SamplingParams()
         self.request_id = request_id
         self.sampling_params = params
-        self.sample_index = sample_index
+        self.sample_index = check_int("sample_index", sample_index or 0)
+        self.group: int | None = None
         self.cache_salt = cache_salt
         self.grammar = grammar
         self.tokens = list(check_token_ids("the prompt", prompt_token_ids))
         self.prompt_len = len(self.tokens)
+        self._hash = self._num_hashed = 0
         if not self.tokens:
             raise RequestError("the prompt is empty")
+        if params.n > 1 and sample_index is None:
+            raise RequestError(
+                f"an LlmRequest is one sample, but n is {params.n}: "
+                "make one for each sample, with its sample_index"
+            )
         if params.guided_decoding and grammar is None:
             raise RequestError("guided_decoding needs a grammar: pass LlmRequest(grammar=...)")
 
+        if eos_token_ids is None:
+            eos_token_ids = _own_eos(tokenizer)
         # A grammar can only end with an EOS token, so `ignore_eos` does not apply under one.
         eos = () if params.ignore_eos and grammar is None else eos_token_ids
         self.end_token_ids = frozenset((*eos, *(params.stop_token_ids or ())))
         self.bad_word_ids = _encode_bad_words(params, tokenizer)
         self.prediction_ids = _encode_prediction(params, tokenizer)
         self.output_text = _start_text(params, tokenizer, self.tokens)
+        self._scores_prompt = params.prompt_logprobs is not None
+        self._begin_output(return_generation_logits)
 
+    def _begin_output(self, return_generation_logits: bool) -> None:
         self.draft_tokens: list[int] | Tensor = []
-        self.py_draft_logits: Tensor | None = None
-        self._verified_drafts: list[int] | Tensor | None = None
+        self.draft_logits: Tensor | None = None
+        self.drawn_tokens: list[int | Tensor] = []
+        self.drafts_are_predicted = False
+        self.verified_drafts: list[int] | Tensor = []
+        self._verified_logits: Tensor | None = None
+        self._shows_verified = False
         self._target_probs: Tensor | Callable[[], Tensor] | None = None
         self.py_num_accepted_draft_tokens = 0
         self.alternates: Sequence[Alternate] = ()
         self.took_alternate = False
         self.py_result = PyResult(return_generation_logits)
         self.speculation = SpeculationStats()
+        self.prediction_speculation = SpeculationStats()
         self.max_drafts: int | None = None
         self.context_chunk: range | None = None
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.error: str | None = None
+
+    def fork(self, sample_index: int, grammar: Grammar | None) -> "LlmRequest":
+        """Makes a later sample of a first one that has not run, which alone scores the prompt."""
+        self._extend_hash()
+        other = copy.copy(self)
+        other.request_id, other.sample_index = self.request_id + sample_index, sample_index
+        other.tokens, other.grammar, other._scores_prompt = self.tokens.copy(), grammar, False
+        other.output_text = self.output_text and self.output_text.fork()
+        other._begin_output(self.return_generation_logits)
+        return other
 
     @property
     def py_request_id(self) -> int:
@@ -116,17 +151,36 @@ class LlmRequest:
 
     @property
     def py_draft_tokens(self) -> list[int]:
-        """This step's drafts. Reading them waits for a GPU that still holds them."""
-        drafts = self.draft_tokens
+        """This step's drafts. Reading them waits for a GPU that still holds them.
+
+        A step uses them up. They can be read until the next step asks for `feed` or `num_logits`.
+        """
+        drafts = self.verified_drafts if self.shows_used_drafts else self.draft_tokens
         return drafts.tolist() if isinstance(drafts, Tensor) else drafts
 
     @py_draft_tokens.setter
     def py_draft_tokens(self, tokens: Sequence[int] | Tensor | None) -> None:
+        self._hide_used_drafts()
         on_device = isinstance(tokens, Tensor) and tokens.device.type != "cpu"
         if isinstance(tokens, Tensor):
             self.draft_tokens = tokens.long() if on_device else tokens.tolist()
         else:
             self.draft_tokens = [] if tokens is None else list(tokens)
+
+    @property
+    def py_draft_logits(self) -> Tensor | None:
+        """The `[k, vocab]` raw logits that `py_draft_tokens` were drawn from, or `None`."""
+        is_used = self.shows_used_drafts and self.draft_logits is None
+        return self._verified_logits if is_used else self.draft_logits
+
+    @py_draft_logits.setter
+    def py_draft_logits(self, logits: Tensor | None) -> None:
+        self.draft_logits, self._verified_logits = logits, None
+
+    @property
+    def shows_used_drafts(self) -> bool:
+        """Whether `py_draft_tokens` are still the last step's."""
+        return self._shows_verified and not len(self.draft_tokens)
 
     @property
     def py_target_probs(self) -> Tensor | None:
@@ -158,6 +212,12 @@ class LlmRequest:
         return len(self.tokens) - self.prompt_len
 
     @property
+    def token_hash(self) -> int:
+        """The rolling 64-bit hash of `tokens`."""
+        self._extend_hash()
+        return self._hash
+
+    @property
     def text(self) -> str:
         """The output's text so far; empty without a tokenizer."""
         return "".join(self.output_text.pieces) if self.output_text else ""
@@ -175,11 +235,12 @@ class LlmRequest:
     @property
     def wants_prompt_logits(self) -> bool:
         """Whether this step needs a row of logits for each prompt position that it runs."""
-        return self.sampling_params.prompt_logprobs is not None and not self.num_output_tokens
+        return self._scores_prompt and not self.num_output_tokens
 
     @property
     def num_logits(self) -> int:
         """This step's rows of target logits: one, and one more for each draft or prompt logprob."""
+        self._hide_used_drafts()
         rows = len(self.context_chunk or self.tokens) if self.wants_prompt_logits else 1
         return rows + len(self.draft_tokens)
 
@@ -210,11 +271,33 @@ class LlmRequest:
 
     def clear_drafts(self) -> None:
         """Forgets the drafts and their logits."""
-        self.draft_tokens, self.py_draft_logits, self.alternates = [], None, ()
+        self._use_up_drafts()
+        self._hide_used_drafts()
+        self.alternates = ()
+
+    def drop_logits(self) -> None:
+        """Lets go of the last step's rows, which may hold a whole batch's in memory."""
+        self.py_target_probs = self.py_draft_logits = None
+
+    def count_drawn(self) -> int:
+        """Counts the first drafts that a sampler drew. Those on a GPU are not looked at."""
+        drafts, drawn = self.draft_tokens, self.drawn_tokens
+        if isinstance(drafts, Tensor) and not drafts.is_cpu:
+            return min(len(drafts), len(drawn))
+        return [*map(operator.eq, drafts, map(int, drawn)), False].index(False)
+
+    def ends_with(self, drafts: Sequence[int], max_seq_len: int) -> bool:
+        """Says whether a stop rule would end the request if it kept these legal drafts."""
+        trial = copy.copy(self)
+        trial.tokens, trial.grammar, text = self.tokens.copy(), None, self.output_text
+        trial.output_text = text.fork() if text and self.sampling_params.stop else None
+        for token in drafts:
+            trial._add_token(token, max_seq_len)
+        return trial.is_finished or bool(self.grammar and self.grammar.is_complete_after(drafts))
 
     def num_kept_of(self, drafts: list[int] | Tensor) -> int:
         """Counts what the last step kept of a drafter's own `drafts`; 0 if others replaced them."""
-        were_verified = drafts is self._verified_drafts or drafts is self.draft_tokens
+        were_verified = drafts is self.verified_drafts or drafts is self.draft_tokens
         return self.py_num_accepted_draft_tokens if were_verified else 0
 
     def add_step(
@@ -233,6 +316,8 @@ class LlmRequest:
         num_drafts, num_accepted = len(self.draft_tokens), len(tokens) - 1
         last: TokenSource = "corrected" if num_accepted < num_drafts else "bonus"
         kept = 0
+        if self.sampling_params.max_tokens == 0:
+            self.finish("length")
         while kept < len(tokens) and not self.is_finished:
             source = "accepted" if kept < num_accepted else last if num_drafts else "plain"
             self.py_result.token_sources.append(source)
@@ -241,9 +326,14 @@ class LlmRequest:
         self.py_result.logprobs.extend(logprobs[:kept])
         self.context_chunk = None
         self.took_alternate = False
-        self._verified_drafts = self.draft_tokens
         self.py_num_accepted_draft_tokens = min(kept, num_accepted)
-        self.speculation += SpeculationStats(num_drafts, self.py_num_accepted_draft_tokens, 1)
+        step = SpeculationStats(num_drafts, self.py_num_accepted_draft_tokens, 1)
+        self.speculation += step
+        if self.drafts_are_predicted:
+            self.prediction_speculation += step
+        self.verified_drafts, self._verified_logits = self.draft_tokens, self.draft_logits
+        self._use_up_drafts()
+        self._shows_verified = True
         return kept
 
     @contextmanager
@@ -252,13 +342,13 @@ class LlmRequest:
 
         That step's correction was one of its alternates, and so turns into an accepted draft.
         """
-        drafts = self.draft_tokens, self.py_draft_logits, self.alternates
-        outcome = self._verified_drafts, self.py_num_accepted_draft_tokens, self._target_probs
+        drafts = self.verified_drafts, self._verified_logits, self.alternates
+        outcome = self.py_num_accepted_draft_tokens, self._target_probs
         length = len(self.tokens)
         self.clear_drafts()
         yield
-        self.draft_tokens, self.py_draft_logits, self.alternates = drafts
-        self._verified_drafts, self.py_num_accepted_draft_tokens, self._target_probs = outcome
+        self.verified_drafts, self._verified_logits, self.alternates = drafts
+        self.py_num_accepted_draft_tokens, self._target_probs = outcome
         if len(self.tokens) > length:
             self.took_alternate = True
             self.py_result.token_sources[-2:] = "accepted", "bonus"
@@ -270,6 +360,20 @@ class LlmRequest:
             self.finish_reason, self.error = reason, error
             if self.output_text:
                 self.output_text.close()
+
+    def _extend_hash(self) -> None:
+        if self._num_hashed > len(self.tokens):
+            self._hash = self._num_hashed = 0
+        if self._num_hashed < len(self.tokens):
+            self._hash = extend_hash(self._hash, self.tokens[self._num_hashed :])
+            self._num_hashed = len(self.tokens)
+
+    def _use_up_drafts(self) -> None:
+        self.draft_tokens, self.draft_logits, self.drawn_tokens = [], None, []
+        self.drafts_are_predicted = False
+
+    def _hide_used_drafts(self) -> None:
+        self._shows_verified, self._verified_logits = False, None
 
     def _add_token(self, token: int, max_seq_len: int) -> None:
         self.tokens.append(token)
@@ -314,6 +418,11 @@ def _require(tokenizer: Tokenizer | None, option: str) -> Tokenizer:
     if tokenizer is None:
         raise RequestError(f"{option} needs a tokenizer: pass LlmRequest(tokenizer=...)")
     return tokenizer
+
+
+def _own_eos(tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    token = getattr(tokenizer, "eos_token_id", None)
+    return () if token is None else (token,)
 
 
 def _start_text(

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal
 
+from specstep.core.processors import LogitsProcessors, check_processors
 from specstep.core.validation import (
     bad_value,
     check_choice,
@@ -16,13 +17,8 @@ from specstep.core.validation import (
     check_token_ids,
 )
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 MAX_DRAFT_LEN = 64
 MAX_SAMPLES = 4096
-
-LogitsProcessor: TypeAlias = Callable[[list[int], "Tensor"], "Tensor | None"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +62,8 @@ class SamplingParams:
     filter, an unset temperature is 1. A bad value raises `ValueError`.
 
     Attributes:
-        max_tokens: The most tokens to generate; unset runs to EOS or the context limit.
+        max_tokens: The most tokens to generate; unset runs to EOS or the context limit. 0, with
+            `prompt_logprobs`, only scores the prompt.
         temperature: Divides the logits; 0 is greedy.
         top_k: Keeps this many of the likeliest tokens; 0 and -1 keep all.
         top_p: Keeps the fewest likeliest tokens whose mass reaches this.
@@ -83,9 +80,10 @@ class SamplingParams:
         logit_bias: Added to the logits, by token id.
         allowed_token_ids: The only tokens that may be generated.
         bad_words: Strings whose last token is never generated after their others.
-        logits_processor: Called for each row as `processor(token_ids, logits)`, with all the
-            tokens before the row and its `[vocab]` logits. It changes them in place or returns new
-            ones. It also sees drafts that are later refused, so it must keep no state.
+        logits_processor: Called once for each output token, in order, as `processor(token_ids,
+            logits)`, with all the tokens so far and `[vocab]` logits. It changes them in place or
+            returns new ones. One with the attribute `stateless = True` is also called on drafts,
+            so that more are accepted. It may be one of transformers', or a list of processors.
         logprobs: Reports each token's log-probability, and that of this many likeliest tokens.
         prompt_logprobs: The same for the prompt's tokens.
         logprobs_mode: `"raw"` reports the model's own values, `"processed"` those after all
@@ -112,7 +110,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
-    logits_processor: LogitsProcessor | None = None
+    logits_processor: LogitsProcessors | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logprobs_mode: Literal["raw", "processed"] = "raw"
@@ -132,8 +130,8 @@ class SamplingParams:
             raise bad_value("min_tokens", self.min_tokens, f"at most max_tokens={self.max_tokens}")
         if self.allowed_token_ids == ():
             raise bad_value("allowed_token_ids", [], "a list of at least one token id")
-        if not (self.logits_processor is None or callable(self.logits_processor)):
-            raise bad_value("logits_processor", self.logits_processor, "callable")
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise bad_value("max_tokens", 0, "at least 1, unless prompt_logprobs is set")
         if not isinstance(self.guided_decoding, GuidedDecodingParams | None):
             raise bad_value("guided_decoding", self.guided_decoding, "a GuidedDecodingParams")
 
@@ -147,12 +145,12 @@ class SamplingParams:
 def _check_bias(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise bad_value(name, value, "a mapping from token id to bias")
-    return {
-        check_int(f"each token id in {name}", token): (
-            bias if bias == -math.inf else check_float(f"{name}[{token}]", bias)
-        )
-        for token, bias in value.items()
-    }
+    checked = {}
+    for token, bias in zip(check_token_ids(name, value.keys()), value.values(), strict=True):
+        is_usual = type(bias) in (float, int) and -1e38 < bias < 1e38
+        is_valid = is_usual or bias == -math.inf
+        checked[token] = float(bias) if is_valid else check_float(f"{name}[{token}]", bias)
+    return checked
 
 
 def _check_one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
@@ -165,7 +163,7 @@ def _check_prediction(name: str, value: Any) -> str | tuple[int, ...]:
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "max_tokens": partial(check_int, low=1),
+    "max_tokens": check_int,
     "temperature": partial(check_float, low=0),
     "top_k": partial(check_int, low=-1),
     "top_p": partial(check_float, low=0, high=1),
@@ -182,6 +180,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "logit_bias": _check_bias,
     "allowed_token_ids": check_token_ids,
     "bad_words": check_strings,
+    "logits_processor": check_processors,
     "logprobs": check_int,
     "prompt_logprobs": check_int,
     "logprobs_mode": partial(_check_one_of, choices=("raw", "processed")),

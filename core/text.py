@@ -1,5 +1,6 @@
 """Turns output tokens into text as they come, and finds stop strings in it."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -51,6 +52,12 @@ class Detokenizer:
             self._restart(self._window[-2 * _MAX_CHARACTER_BYTES :], num_held=len(text) - end)
         return text[start:end]
 
+    def fork(self) -> "Detokenizer":
+        """Returns a copy that goes on by itself."""
+        other = copy.copy(self)
+        other._window = self._window.copy()
+        return other
+
     def flush(self) -> str:
         """Returns what is left when no token will follow: an unfinished character, if any."""
         rest = self._decode(self._window)[self._num_given :]
@@ -98,6 +105,12 @@ class OutputText:
         self.pieces.append(text[:cut])
         self._held = text[cut:]
         return None
+
+    def fork(self) -> "OutputText":
+        """Returns a copy that goes on by itself, with no pieces yet."""
+        other = copy.copy(self)
+        other.pieces, other._detokenizer = [], self._detokenizer.fork()
+        return other
 
     def close(self) -> None:
         """Releases what was held back, as one more piece."""

@@ -121,13 +121,14 @@ class AutoDrafter(Drafter):
             choice.copies = copying
             choice.request.max_drafts = 0 if copying else length
             if copying and choice.match:
-                copies.append((choice.request, choice.match.tokens[:length]))
+                copies.append((choice.request, choice.match, length))
                 self._rows += length
         if self.model:
             self._run_model(self.model, scheduled)
-        for request, tokens in copies:
+        for request, match, length in copies:
             request.clear_drafts()
-            request.draft_tokens, request.max_drafts = tokens, len(tokens)
+            request.draft_tokens, request.max_drafts = match.tokens[:length], length
+            request.drafts_are_predicted = match.is_prediction
         if self._adds_alternates and any(length and not copying for copying, length in decisions):
             chosen = self._communicator.broadcast(self._choose_alternates(choices))
             for choice, alternates in zip(choices, chosen, strict=True):
@@ -138,7 +139,8 @@ class AutoDrafter(Drafter):
         """Takes in the time and the outcome of the target's pass, straight after it."""
         seconds = self._lap()
         if self._clock and not scheduled.context_requests:
-            rows = sum(r.num_logits + len(r.alternates) for r in scheduled.generation_requests)
+            requests = scheduled.generation_requests
+            rows = sum(1 + len(r.verified_drafts) + len(r.alternates) for r in requests)
             self._verify_cost.record(rows + self._repeated_rows, seconds)
         for request_id, choice in self._choices.items():
             request = choice.request
@@ -149,7 +151,8 @@ class AutoDrafter(Drafter):
                 kinds = choice.copy_kinds()[: len(new_tokens)]
                 self._acceptance.record(request_id, kinds, agrees.index(False))
             if not choice.copies:
-                accepted, drafted = request.py_num_accepted_draft_tokens, len(request.draft_tokens)
+                accepted = request.py_num_accepted_draft_tokens
+                drafted = len(request.verified_drafts)
                 self._acceptance.record(request_id, choice.kinds, accepted)
                 self._acceptance.record(request_id, [UNDRAFTED] * drafted, accepted)
                 if drafted:

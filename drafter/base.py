@@ -18,9 +18,8 @@ class Drafter(ABC):
     def prepare_draft_tokens(self, scheduled: ScheduledRequests) -> None:
         """Sets `py_draft_tokens` on each of `scheduled.generation_requests`.
 
-        Any number will do, none included; an executor cuts them to `request.max_drafts`. Leave
-        `py_draft_logits` as `None` unless the drafts came from `TorchSampler.sample_drafts`, or
-        were otherwise drawn from exactly those logits after the request's options.
+        Any number will do, none included; an executor cuts them to `request.max_drafts`. It reads
+        `py_draft_logits` only if the drafts are just those that `TorchSampler.sample_drafts` drew.
         """
 
     def free(self, request_id: int) -> None:  # noqa: B027  Most drafters keep nothing.

@@ -62,6 +62,7 @@ class Copier:
     """Keeps an index of each request's tokens, and its place in its prediction."""
 
     def __init__(self) -> None:
+        self._owners: dict[int, LlmRequest] = {}
         self._histories: dict[int, SuffixAutomaton] = {}
         self._cursors: dict[int, _PredictionCursor] = {}
 
@@ -85,11 +86,14 @@ class Copier:
 
     def free(self, request_id: int) -> None:
         """Drops a request's indexes."""
+        self._owners.pop(request_id, None)
         self._histories.pop(request_id, None)
         self._cursors.pop(request_id, None)
 
     def _history(self, request: LlmRequest) -> SuffixAutomaton:
-        if request.request_id not in self._histories:
+        if self._owners.get(request.request_id) is not request:  # An id may be used again.
+            self.free(request.request_id)
+            self._owners[request.request_id] = request
             self._histories[request.request_id] = SuffixAutomaton()
         history = self._histories[request.request_id]
         for token in request.tokens[len(history) :]:

@@ -1,6 +1,7 @@
 """Speculates on the draft model itself, so that it gives the same drafts in fewer passes."""
 
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor
@@ -58,6 +59,7 @@ class LookaheadDrafter(ModelDrafter):
         drafts = list(draft.tokens)
         room = min(draft.limit - 1 - len(drafts), _MAX_GUESSES)
         guesses = self.copier.guess_after(draft.request, drafts, room)
+        guesses = list(takewhile(self.draft_engine.vocab_size.__gt__, guesses))
         feed = replace(feeds[0], drafts=drafts + guesses, num_logits=1 + len(guesses))
         logits, *later = self.draft_engine.forward([feed]).split(1)
         self._ahead = list(zip(guesses, later, strict=True))

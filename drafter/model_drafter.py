@@ -1,5 +1,6 @@
 """Drafts with a small model."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -16,6 +17,19 @@ from specstep.models.engine import BoundedCache, ModelEngine
 from specstep.sampler import TorchSampler
 
 Proceed: TypeAlias = Callable[[list[LlmRequest], list[float]], Sequence[bool]]
+
+
+@dataclass(slots=True)
+class _Sequence:
+    """A request's tokens as the draft is fed them: 0 stands for any that it does not have."""
+
+    request: LlmRequest
+    tokens: list[int] = field(default_factory=list)
+
+    def follow(self, vocab_size: int) -> None:
+        tokens = self.request.tokens
+        del self.tokens[len(tokens) :]
+        self.tokens += [token if token < vocab_size else 0 for token in tokens[len(self.tokens) :]]
 
 
 @dataclass(slots=True)
@@ -48,7 +62,8 @@ class ModelDrafter(Drafter):
     `py_draft_logits` is a view of a buffer that the next step reuses.
 
     Args:
-        draft_engine: The draft model, over the target's vocabulary.
+        draft_engine: The draft model, with the target's token ids. Its output layer may be padded
+            to another width.
         sampler: The sampler that will verify the drafts. If it is a `TorchSampler` with
             `enable_mixed_sampler` on, drafts are drawn and their logits kept. Otherwise they are
             the draft's likeliest tokens.
@@ -60,6 +75,7 @@ class ModelDrafter(Drafter):
         self.sampler = sampler
         self.max_draft_len = check_int("max_draft_len", max_draft_len)
         self._cache = draft_engine if isinstance(draft_engine, BoundedCache) else None
+        self._sequences: dict[int, _Sequence] = {}
         self._last_drafts: dict[int, Draft] = {}
         self._logits_buffer = torch.empty(0, 0, 0)
 
@@ -90,11 +106,15 @@ class ModelDrafter(Drafter):
 
     def free(self, request_id: int) -> None:
         """Drops a request from the draft's cache."""
+        self._sequences.pop(request_id, None)
         self._last_drafts.pop(request_id, None)
         self.draft_engine.free(request_id)
 
     def _roll_back(self, request: LlmRequest) -> None:
-        """Forgets the drafts that the request did not keep."""
+        """Forgets the drafts that the request did not keep, or all of an id's earlier request."""
+        sequence = self._sequences.get(request.request_id)
+        if sequence is not None and sequence.request is not request:
+            self.free(request.request_id)
         if last := self._last_drafts.pop(request.request_id, None):
             num_valid = last.start + request.num_kept_of(last.tokens)
             self.draft_engine.truncate(request.request_id, min(num_valid, len(request.tokens) - 1))
@@ -107,6 +127,8 @@ class ModelDrafter(Drafter):
         limit = min(self.max_draft_len, request.room_for_drafts(target_limit), draft_limit - length)
         if limit <= 0 or request.is_finished:
             return None
+        sequence = self._sequences.setdefault(request.request_id, _Sequence(request))
+        sequence.follow(self.draft_engine.vocab_size)
         draft = Draft(request, length, limit)
         if self._cache and not self._cache.reserve(self._feed(draft), limit - 1):
             return None
@@ -116,7 +138,7 @@ class ModelDrafter(Drafter):
         request = draft.request
         return Feed(
             request.request_id,
-            request.tokens,
+            self._sequences[request.request_id].tokens,
             draft.start,
             draft.tokens,
             return_generation_logits=self.return_generation_logits,
@@ -128,7 +150,7 @@ class ModelDrafter(Drafter):
         active = list(range(len(drafts)))
         for step in range(max_steps):
             requests = [drafts[row].request for row in active]
-            logits = self._forward([self._feed(drafts[row]) for row in active])
+            logits = self._fit(self._forward([self._feed(drafts[row]) for row in active]))
             if step == 0:
                 tokens = logits.new_empty(len(drafts), max_steps, dtype=torch.int64)
                 kept_logits = self._buffer_for(logits, max_steps) if keep_logits else None
@@ -171,6 +193,15 @@ class ModelDrafter(Drafter):
             f"the draft engine was asked for {wanted} for {len(feeds)} rows, but returned {given}"
         )
 
+    def _fit(self, logits: Tensor) -> Tensor:
+        """Cuts or pads logits to the target's width, and replaces token ids that it lacks."""
+        width = getattr(self.sampler, "vocab_size", None)
+        if width is None or logits.shape[1:] == (width,):
+            return logits
+        if logits.dim() == 1:
+            return logits.where(logits < width, 0)
+        return torch.nn.functional.pad(logits, (0, width - logits.shape[1]), value=-math.inf)
+
     def _choose(
         self, requests: list[LlmRequest], logits: Tensor, earlier: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -185,7 +216,8 @@ class ModelDrafter(Drafter):
     def _buffer_for(self, logits: Tensor, steps: int) -> Tensor:
         """Returns the `[requests, steps, vocab]` buffer, which is replaced only to grow."""
         buffer = self._logits_buffer
-        if len(buffer) < len(logits) or buffer.shape[1] < steps or buffer.dtype != logits.dtype:
+        is_alike = buffer.dtype == logits.dtype and buffer.shape[2] == logits.shape[1]
+        if len(buffer) < len(logits) or buffer.shape[1] < steps or not is_alike:
             shape = (max(len(buffer), len(logits)), max(buffer.shape[1], steps), logits.shape[1])
             self._logits_buffer = logits.new_empty(shape)
         for draft in self._last_drafts.values():

@@ -27,6 +27,7 @@ class NGramDrafter(Drafter):
             limit = min(self.max_draft_len, request.room_for_drafts())
             if limit and (match := self._copier.find_match(request, limit)):
                 request.draft_tokens = match.tokens
+                request.drafts_are_predicted = match.is_prediction
 
     def free(self, request_id: int) -> None:
         """Drops a request's indexes."""

@@ -37,5 +37,5 @@ def follow_alternates(
     with ExitStack() as stack:
         for request in rows:
             stack.enter_context(request.past_alternate())
-        outputs = {"logits": logits[list(rows.values())]}
+        outputs = {"logits": logits[list(rows.values())], "owned": True}
         sampler.update_requests(sampler.sample_async(ScheduledRequests([], list(rows)), outputs))

@@ -1,8 +1,11 @@
 """The step loop."""
 
+import reprlib
 import sys
+import warnings
 from itertools import takewhile
 from numbers import Integral
+from typing import Any
 
 from torch import Tensor
 
@@ -47,6 +50,8 @@ class PyExecutor:
         self.engine, self.sampler, self.drafter = engine, sampler, drafter
         self.max_seq_len = min(engine.max_seq_len, sampler.max_seq_len)
         self.stats = ExecutorStats()
+        sampler.vocab_size = engine.vocab_size
+        self._has_warned = False
         max_draft_len = sampler.args.max_draft_len if drafter else 0
         if draft_len is None:
             draft_len = drafter.max_draft_len if drafter else 0
@@ -66,12 +71,15 @@ class PyExecutor:
 
     def check_request(self, request: LlmRequest) -> None:
         """Raises `RequestError` if a request does not suit the model."""
-        if len(request.tokens) >= self.max_seq_len:
+        params, vocab_size = request.sampling_params, self.engine.vocab_size
+        longest, aim = self.max_seq_len - 1, "generate after"
+        if params.max_tokens == 0:
+            longest, aim = self.max_seq_len, "score"
+        if len(request.tokens) > longest:
             raise RequestError(
                 f"the prompt has {len(request.tokens)} tokens, but the context limit of "
-                f"{self.max_seq_len} leaves room to generate after at most {self.max_seq_len - 1}"
+                f"{self.max_seq_len} leaves room to {aim} at most {longest}"
             )
-        params, vocab_size = request.sampling_params, self.engine.vocab_size
         for name, token_ids in (
             ("the prompt", request.tokens),
             ("stop_token_ids", params.stop_token_ids),
@@ -88,9 +96,7 @@ class PyExecutor:
     def add_request(self, request: LlmRequest) -> None:
         """Queues a request, or raises `RequestError` and changes nothing."""
         self.check_request(request)
-        if self.scheduler.find(request.request_id):
-            raise RequestError(f"request id {request.request_id} is already in use")
-        self.scheduler.waiting[request.request_id] = request
+        self.scheduler.add(request)
 
     def abort(self, request_id: int) -> None:
         """Ends a request and frees its caches, unless it has ended already."""
@@ -111,7 +117,7 @@ class PyExecutor:
             self._draft(scheduled)
             self.sampler.agree_on_drafts(scheduled)
             logits = self.engine.forward([request.feed() for request in requests])
-            state = self.sampler.sample_async(scheduled, {"logits": logits})
+            state = self.sampler.sample_async(scheduled, {"logits": logits, "owned": True})
             self.sampler.update_requests(state)
             self._forget_refused(requests)
             follow_alternates(self.sampler, scheduled.generation_requests, logits)
@@ -135,16 +141,32 @@ class PyExecutor:
 
     def _fit_drafts(self, request: LlmRequest) -> None:
         """Cuts drafts that have no room, and those from the first that is no token."""
-        drafts, vocab_size = request.draft_tokens, self.engine.vocab_size
+        drafts = request.draft_tokens
+        # A ratio test is biased for any drafts but the very ones that were drawn from the logits.
+        if not request.count_drawn() == len(drafts) == len(request.drawn_tokens):
+            request.draft_logits = None
         fitting = drafts[: request.max_drafts]
         if not isinstance(fitting, Tensor):
-            fitting = list(
-                takewhile(lambda t: isinstance(t, Integral) and 0 <= int(t) < vocab_size, fitting)
-            )
+            fitting = list(takewhile(self._is_token, fitting))
         if len(fitting) < len(drafts):
-            logits = request.py_draft_logits
+            logits = request.draft_logits
             request.draft_tokens, request.alternates = fitting, ()
-            request.py_draft_logits = None if logits is None else logits[: len(fitting)]
+            request.draft_logits = None if logits is None else logits[: len(fitting)]
+
+    def _is_token(self, draft: Any) -> bool:
+        is_id = isinstance(draft, Integral) and not isinstance(draft, bool)
+        if is_id and 0 <= int(draft) < self.engine.vocab_size:
+            return True
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{type(self.drafter).__name__} drafted {reprlib.repr(draft)}, which is not a token "
+                f"id from 0 to {self.engine.vocab_size - 1}. Such a draft and those after it are "
+                "dropped, which costs speed alone.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return False
 
     def _record(self, scheduled: ScheduledRequests) -> None:
         if isinstance(self.drafter, AutoDrafter) and scheduled.generation_requests:
@@ -168,6 +190,7 @@ class PyExecutor:
 
     def _end(self, request: LlmRequest, reason: FinishReason, error: str | None = None) -> None:
         request.finish(reason, error)
+        request.drop_logits()
         self._retire(request)
 
     def _retire(self, request: LlmRequest) -> None:

@@ -1,12 +1,17 @@
 """Picks the requests of each step. It reads no clock, so every rank picks alike."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 
+from specstep.core.errors import RequestError
 from specstep.core.feed import Feed
 from specstep.core.request import LlmRequest, ScheduledRequests
 from specstep.models.engine import BoundedCache, ModelEngine
+
+# How far down the queue a short prompt is looked for.
+_LOOKAHEAD = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +36,9 @@ class SchedulerLimits:
 class Scheduler:
     """First come, first served. When the cache is full, the newest request makes way.
 
+    No caller shuts out the others: shorter prompts get half of each step beside a long one, and a
+    group of requests that could fill most of the batch lets one of every other group run.
+
     Args:
         engine: The target.
         limits: The size of a step.
@@ -47,6 +55,15 @@ class Scheduler:
         self._cache = engine if isinstance(engine, BoundedCache) else None
         self.limits = limits
         self._release = release
+        self._group_sizes: Counter[int | None] = Counter()
+        self._last_groups: set[int | None] = set()
+
+    def add(self, request: LlmRequest) -> None:
+        """Queues a request, or raises `RequestError` if its id is in use."""
+        if self.find(request.request_id):
+            raise RequestError(f"request id {request.request_id} is already in use")
+        self.waiting[request.request_id] = request
+        self._group_sizes[request.group] += 1
 
     def find(self, request_id: int) -> LlmRequest | None:
         """Returns the waiting or running request with this id."""
@@ -54,45 +71,95 @@ class Scheduler:
 
     def remove(self, request_id: int) -> None:
         """Takes a request out of the queues."""
-        self.running.pop(request_id, None)
-        self.waiting.pop(request_id, None)
+        if request := self.running.pop(request_id, None) or self.waiting.pop(request_id, None):
+            self._group_sizes[request.group] -= 1
+            if not self._group_sizes[request.group]:
+                del self._group_sizes[request.group]
 
     def schedule(self) -> ScheduledRequests:
         """Picks the requests, their prompt chunks and their room for drafts."""
         had_room = self._make_room()
-        scheduled = ScheduledRequests()
-        budget = self.limits.max_num_tokens
+        if had_room:
+            self._let_in_another_group()
+        scheduled, prompts = ScheduledRequests(), []
         for request in self.running.values():
-            if not request.is_mid_prompt:
+            if request.is_mid_prompt:
+                prompts.append(request)
+            else:
                 self._add_generation(scheduled, request)
-            elif budget:
+        budget = self.limits.max_num_tokens
+        if prompts and self._num_left(prompts[0]) > budget:
+            budget -= self._add_shorter_prompts(scheduled, prompts, budget // 2, had_room)
+        for request in prompts:
+            if budget and request not in scheduled.context_requests:
                 budget -= self._add_context(scheduled, request, budget)
-        while had_room and budget and (admitted := self._admit(scheduled)):
+        while had_room and budget and (admitted := self._admit(self._first_waiting())):
             budget -= self._add_context(scheduled, admitted, budget)
+        self._last_groups = {request.group for request in scheduled.all_requests()}
         return scheduled
+
+    def _add_shorter_prompts(
+        self, scheduled: ScheduledRequests, prompts: list[LlmRequest], budget: int, may_admit: bool
+    ) -> int:
+        """Adds those with less left than the oldest, shortest first, and counts their tokens."""
+        waiting = islice(self.waiting.values(), _LOOKAHEAD if may_admit else 0)
+        longest, spent = self._num_left(prompts[0]), 0
+        for request in sorted([*prompts[1:], *waiting], key=self._num_left):
+            if spent == budget or self._num_left(request) >= longest:
+                break
+            if request.request_id in self.running or self._admit(request):
+                spent += self._add_context(scheduled, request, budget - spent)
+        return spent
+
+    def _num_left(self, request: LlmRequest) -> int:
+        is_running = request.request_id in self.running
+        return len(request.tokens) - (self._engine.num_cached(request.request_id) * is_running)
+
+    def _first_waiting(self) -> LlmRequest | None:
+        return next(iter(self.waiting.values()), None)
+
+    def _let_in_another_group(self) -> None:
+        """Moves a request of a group that is not running past a large group that is."""
+        sizes, first = self._group_sizes, self._first_waiting()
+        if first is None or sizes.keys() <= self._last_groups:
+            return
+        held = Counter(request.group for request in self.running.values())
+        is_full = len(self.running) >= self.limits.max_batch_size
+        large = held.most_common(1)[0][0] if is_full else first.group
+        can_spare = held[large] > 1 if is_full else large in self._last_groups
+        if not can_spare or sizes[large] <= max(self.limits.max_batch_size // 2, 1):
+            return
+        served = self._last_groups | held.keys()
+        others = [request for request in self.waiting.values() if request.group not in served]
+        if not others:
+            return
+        if is_full:
+            self._preempt(next(r for r in reversed(self.running.values()) if r.group == large))
+        chosen = min(others, key=lambda request: sizes[request.group])
+        self.waiting.move_to_end(chosen.request_id, last=False)
 
     def _make_room(self) -> bool:
         """Gives running requests room for their next token. Returns False if one had to leave."""
         before = self.num_preemptions
         for request_id, request in list(self.running.items()):
             while request_id in self.running and not self._reserve(request):
-                self._preempt_newest()
+                self._preempt(next(reversed(self.running.values())))
         return self.num_preemptions == before
 
-    def _preempt_newest(self) -> None:
-        request_id, request = self.running.popitem()
+    def _preempt(self, request: LlmRequest) -> None:
+        request_id = request.request_id
         self._release(request_id)
-        self.waiting[request_id] = request
+        request.drop_logits()
+        self.waiting[request_id] = self.running.pop(request_id)
         self.waiting.move_to_end(request_id, last=False)
         self.num_preemptions += 1
 
-    def _admit(self, scheduled: ScheduledRequests) -> LlmRequest | None:
-        if not self.waiting or len(self.running) >= self.limits.max_batch_size:
+    def _admit(self, request: LlmRequest | None) -> LlmRequest | None:
+        if request is None or len(self.running) >= self.limits.max_batch_size:
             return None
-        request = next(iter(self.waiting.values()))
         # Later samples of a prompt wait for the first, and then find the prompt cached.
-        first_is_running = any(not other.sample_index for other in scheduled.context_requests)
-        if (request.sample_index and first_is_running) or not self._reserve(request):
+        first = self.running.get(request.request_id - request.sample_index)
+        if (first and first.context_chunk) or not self._reserve(request):
             return None
         self.running[request.request_id] = self.waiting.pop(request.request_id)
         return request

@@ -28,7 +28,7 @@ class ExecutorStats:
         """Counts one step."""
         self.steps += 1
         for request in requests:
-            if num_drafts := len(request.draft_tokens):
+            if num_drafts := len(request.verified_drafts):
                 self.drafts += 1
                 self.drafted.update(range(num_drafts))
                 kept = request.py_num_accepted_draft_tokens + request.took_alternate

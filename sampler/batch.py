@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from specstep.core.request import LlmRequest
-from specstep.ops.sampling.interface import Drafts, Rule, Table, to_device
+from specstep.ops.sampling.interface import (
+    Drafts,
+    Entry,
+    Rule,
+    to_device,
+)
 from specstep.sampler.checks import check_rows, check_tensor, check_tokens
 from specstep.sampler.plan import RequestPlan
 
@@ -61,9 +66,15 @@ class Batch:
     ) -> None:
         self.slots: list[Slot] = []
         self.prompts: list[tuple[LlmRequest, int]] = []
-        end = first_draft = 0
-        for request in requests:
-            start, end = end, end + request.num_logits
+        logits = check_rows('model_outputs["logits"]', logits)
+        used = [len(r.verified_drafts) if r.shows_used_drafts else 0 for r in requests]
+        counts = [request.num_logits for request in requests]
+        if len(logits) < sum(counts) + sum(used):
+            used = [0] * len(requests)
+        end = first_draft = skipped = 0
+        for request, count, num_used in zip(requests, counts, used, strict=True):
+            # A loop that goes by `py_draft_tokens` runs used drafts again. Their rows are skipped.
+            start, end, skipped = end + skipped, end + skipped + count, num_used
             if request.is_finished:
                 continue
             if request.wants_prompt_logits:
@@ -73,25 +84,42 @@ class Batch:
                 self.slots.append(Slot(request, plan_of(request), end - k - 1, first_draft, k))
                 first_draft += k
 
-        logits = check_rows('model_outputs["logits"]', logits)
         if len(logits) < end:
             raise ValueError(f'model_outputs["logits"] must have {end} rows, not {len(logits)}')
         self.raw_logits = logits if len(logits) == end else logits[:end]
         self._draft_tokens = self._gather_draft_tokens()
         self._draft_logits = [self._checked_draft_logits(slot) for slot in self.slots]
 
-    def edited_logits(self) -> Tensor:
-        """Returns the target's rows after the requests' options: a copy, if any changes them."""
-        editing = [slot for slot in self.slots if slot.plan.edits(slot.request)]
+    def edited_logits(self, is_owned: bool, keeps: Callable[[int, Tensor, int], bool]) -> Tensor:
+        """Returns the target's rows after the requests' options, which nobody else will change.
+
+        Args:
+            is_owned: Whether the caller's logits can serve, where no option changes them.
+            keeps: Is given a slot's index, the logits and a count, and says whether the request
+                keeps that many drafts and then goes on. It reads only the rows of those drafts.
+        """
+        editing = [index for index, slot in enumerate(self.slots) if slot.plan.edits(slot.request)]
         if not editing:
-            return self.raw_logits
+            return self.raw_logits if is_owned else self.raw_logits.clone()
         logits = _float_copy(self.raw_logits)
-        for slot in editing:
-            drafts = self._draft_tokens[slot.drafts]
-            slot.failures = slot.plan.edit(slot.request, logits[slot.rows], drafts, 0)
+        for index in editing:
+            slot = self.slots[index]
+            request, plan = slot.request, slot.plan
+            rows, drafts, done = logits[slot.rows], self._draft_tokens[slot.drafts], 0
+            while plan.edits_in_order and done < len(rows):
+                if done and not keeps(index, logits, done):
+                    break
+                failed = plan.edit(
+                    request, rows[done : done + 1], drafts[:done], done, reached=True
+                )
+                slot.failures |= {done: cause for cause in failed.values()}
+                done += 1
+            if done < len(rows):
+                failed = plan.edit(request, rows[done:], drafts, done)
+                slot.failures |= {done + row: cause for row, cause in failed.items()}
         return logits
 
-    def pack(self, streams: Sequence[int]) -> tuple[Table, Drafts]:
+    def pack(self, streams: Sequence[int]) -> tuple[list[Entry], Drafts]:
         """Builds the kernel's inputs, with each slot's stream for the call's key."""
         draft_logits = list(map(self._edited_draft_logits, self.slots, self._draft_logits))
         dtypes = {rows.dtype for rows in draft_logits if rows is not None}
@@ -103,11 +131,10 @@ class Batch:
         for slot, stream, rows in zip(self.slots, streams, draft_logits, strict=True):
             place = () if rows is None else (rows.stride(0), rows.data_ptr())
             drafts = (slot.num_drafts, slot.first_draft, *place)
-            position = len(slot.request.tokens)
-            entries.append(slot.plan.entry(slot.first_row, stream, position, *drafts))
+            context = slot.request.token_hash
+            entries.append(slot.plan.entry(slot.first_row, stream, context, *drafts))
         max_len = max(slot.num_drafts for slot in self.slots)
-        table = Table.pack(entries, self.raw_logits.device)
-        return table, Drafts(self._draft_tokens, max_len, draft_logits, dtype)
+        return entries, Drafts(self._draft_tokens, max_len, draft_logits, dtype)
 
     def _gather_draft_tokens(self) -> Tensor:
         """Joins all drafts on the device. Those that are there already stay unseen."""
@@ -131,10 +158,16 @@ class Batch:
 
     def _checked_draft_logits(self, slot: Slot) -> Tensor | None:
         """Returns the request's draft logits if its rule reads them."""
-        rows, target = slot.request.py_draft_logits, self.raw_logits
+        request, target = slot.request, self.raw_logits
+        rows, name = request.draft_logits, _field_name(slot, "py_draft_logits")
         if rows is None or not slot.num_drafts:
             return None
-        name = _field_name(slot, "py_draft_logits")
+        if request.drawn_tokens:
+            # Other tokens have replaced those that were drawn, or they were drawn before the
+            # target's width was known. Either way the rows are not their `q`.
+            width = check_rows(name, rows).shape[1]
+            if request.count_drawn() < slot.num_drafts or width != target.shape[1]:
+                return None
         rows = check_rows(name, rows, slot.num_drafts, target.shape[1], target.device)
         return rows if slot.plan.rule in (Rule.REJECTION, Rule.BLOCK) else None
 

@@ -144,7 +144,7 @@ def _draw(
     entries = [Entry(filters, row, rule, stream=row) for row in range(len(logits))]
     table, kernels = Table.pack(entries, device), select_sampling_kernels(device)
     key = unused_key(device) if params.is_greedy else draw_key(generator, device)
-    tokens, confidence = kernels.draw(logits, table, key, 0)
+    tokens, confidence = kernels.draw(logits, table, key, key.new_empty(len(logits), 0))
     if not confidence.all():
         row = int(confidence.argmin())
         raise ValueError(f"row {row} of logits holds NaN or +inf, or nothing but -inf")

@@ -56,13 +56,13 @@ class RankGuard:
         if ranks is None:
             return
         rows = _disputed(ranks)
-        own = [requests[row].py_draft_logits for row in rows]
+        own = [requests[row].draft_logits for row in rows]
         shared = self._communicator.broadcast([_copy_to_host(logits) for logits in own])
         for row, mine, logits in zip(rows, own, shared, strict=True):
             # A new list on every rank, by which `ModelDrafter` knows to forget what it drafted.
             requests[row].draft_tokens = list(ranks[0][row])
             usable = None if logits is None or mine is None else logits.to(mine.device)
-            requests[row].py_draft_logits = usable
+            requests[row].draft_logits, requests[row].drawn_tokens = usable, []
 
     def agree_on_outcomes(
         self, requests: Sequence[LlmRequest], outcomes: list[Outcome]
@@ -87,20 +87,23 @@ class RankGuard:
                 agreed[row] = _up_to_disputed_draft(agreed[row], drafts)
                 if len(set(map(tuple, drafts))) > 1:
                     requests[row].draft_tokens = list(drafts[0])
-                    requests[row].py_draft_logits = None
+                    requests[row].draft_logits = None
         return agreed
 
     def _compare(
         self, what: str, requests: Sequence[LlmRequest], values: list[Any]
     ) -> list[list[Any]] | None:
         """Returns each rank's values if any differ, or if one is `None`, for a failed request."""
-        lengths = [len(request.tokens) for request in requests]
-        mine = (what, lengths, self._generator.digest(), values)
+        sequences = [request.token_hash for request in requests]
+        mine = (what, sequences, self._generator.digest(), values)
         reports = self._communicator.all_gather(mine)
         if reports.count(mine) == len(reports) and None not in values:
             return None
         if others := _dissenters([report[:2] for report in reports]):
-            raise RankError(f"at step {self._step}, {others} running other requests than rank 0")
+            raise RankError(
+                f"at step {self._step}, {others} running other requests than rank 0: "
+                "their prompts, their number or their order differ"
+            )
 
         ranks = [report[3] for report in reports]
         digests = [report[2] for report in reports]
@@ -129,7 +132,7 @@ class RankGuard:
 
 
 def _drafts(request: LlmRequest) -> list[int]:
-    return list(map(int, request.py_draft_tokens))
+    return [] if request.shows_used_drafts else list(map(int, request.py_draft_tokens))
 
 
 def _copy_to_host(logits: Tensor | None) -> Tensor | None:

@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from torch import Tensor
 
+from specstep.core.processors import may_have_state
 from specstep.core.request import LlmRequest
 from specstep.ops.sampling.interface import Entry, Flag, Rule
 from specstep.sampler.row_editor import RowEditor, has_edits
@@ -30,6 +31,7 @@ class RequestPlan:
         filters: Those that give its tokens' distribution.
         needs_key: Whether it draws from the global generator.
         own_stream: Its stream if it does not.
+        edits_in_order: Whether a processor must see only the rows that give output tokens.
         may_edit: False if no option will ever change its rows.
     """
 
@@ -37,6 +39,9 @@ class RequestPlan:
         params = self.params = request.sampling_params
         is_seeded = params.seed is not None
         self.rule = Rule.GREEDY if params.is_greedy else RULES[verification][is_seeded]
+        self.edits_in_order = may_have_state(params.logits_processor)
+        if self.edits_in_order and self.rule == Rule.BLOCK:
+            self.rule = Rule.REJECTION  # Block verification reads rows that it does not reach.
         self.filters = filters_of(params)
         self.needs_key = not (params.is_greedy or is_seeded)
         self.own_stream = request.sample_index % 2**32
@@ -46,25 +51,33 @@ class RequestPlan:
         self._seed = (params.seed or 0) % 2**64
         self._editor: RowEditor | None = None
 
-    def entry(self, first_row: int, stream: int, position: int, *drafts: int) -> Entry:
+    def entry(self, first_row: int, stream: int, context: int, *drafts: int) -> Entry:
         """Describes the request to a kernel.
 
         Args:
             first_row: Its first row of the logits.
             stream: Sets it apart from the others that use its key.
-            position: The number of its tokens.
+            context: The hash of its tokens.
             *drafts: The fields of `Entry` from `num_drafts` on.
         """
         head = (self._draw_filters, first_row, self.rule, self._flags, self._seed)
-        return Entry(*head, stream, position, *drafts)
+        return Entry(*head, stream, context, *drafts)
 
     def edits(self, request: LlmRequest) -> bool:
         """Whether `edit` would change the request's rows in this step."""
         return self.may_edit and has_edits(request)
 
-    def edit(self, request: LlmRequest, rows: Tensor, drafts: Tensor, first: int) -> dict[int, str]:
-        """See `RowEditor.edit`."""
+    def edit(
+        self,
+        request: LlmRequest,
+        rows: Tensor,
+        drafts: Tensor,
+        first: int,
+        *,
+        reached: bool = False,
+    ) -> dict[int, str]:
+        """See `RowEditor.edit`. `reached` promises that each row gives a token of the output."""
         editor, vocab = self._editor, rows.shape[1]
         if editor is None or (editor.vocab, editor.device) != (vocab, rows.device):
             editor = self._editor = RowEditor(request, vocab, rows.device)
-        return editor.edit(request, rows, drafts, first)
+        return editor.edit(request, rows, drafts, first, reached or not self.edits_in_order)

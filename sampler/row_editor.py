@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from specstep.core.grammar import Grammar
+from specstep.core.grammar import Grammar, GrammarLimitError
+from specstep.core.processors import LogitsProcessors, each_processor, is_from_transformers
 from specstep.core.request import LlmRequest
-from specstep.core.sampling_params import LogitsProcessor, SamplingParams
+from specstep.core.sampling_params import SamplingParams
 from specstep.ops.sampling.interface import to_device
 from specstep.sampler.checks import check_tensor
+from specstep.sampler.fixed_edits import ANY_TOKEN, fixed_edits_of
 from specstep.sampler.strategy import safe_factor
-
-_ANY_TOKEN = -1
 
 
 def _has_penalty(params: SamplingParams) -> bool:
@@ -46,16 +47,13 @@ class RowEditor:
 
     def __init__(self, request: LlmRequest, vocab: int, device: torch.device) -> None:
         self.vocab, self.device = vocab, device
-        self._offsets = self._fixed_offsets(request.sampling_params)
-        self._end_tokens = self._ids(request.end_token_ids)
-        words = [word for word in request.bad_word_ids if max(word) < vocab]
-        width = max([2, *map(len, words)])
-        padded = [(_ANY_TOKEN,) * (width - len(word)) + word for word in words]
-        self._bad_words = self._tensor(padded) if words else None
+        self._fixed = fixed_edits_of(request, vocab, device)
         self._in_prompt = self._output_counts = torch.empty(0)
         self._num_counted: int | None = None
 
-    def edit(self, request: LlmRequest, rows: Tensor, drafts: Tensor, first: int) -> dict[int, str]:
+    def edit(
+        self, request: LlmRequest, rows: Tensor, drafts: Tensor, first: int, calls_processor: bool
+    ) -> dict[int, str]:
         """Applies the options in place. Only a grammar or a processor waits for the device.
 
         Args:
@@ -64,22 +62,24 @@ class RowEditor:
                 `drafts[:first + i]`.
             drafts: `[first + n - 1]` int64, on the rows' device.
             first: The number of drafts before row 0.
+            calls_processor: Whether the request's `logits_processor` may see these rows.
 
         Returns:
             By row, why the caller's own code failed on it. Such a row is left without any token,
             so it ends the request only if plain decoding would have come to it too.
         """
-        params = request.sampling_params
+        params, fixed = request.sampling_params, self._fixed
         failures: dict[int, str] = {}
-        if self._offsets is not None:
-            rows += self._offsets
-        if self._bad_words is not None:
-            _ban_bad_words(rows, self._bad_words, self._history(request, drafts), first)
+        if fixed.offsets is not None:
+            rows += fixed.offsets
+        if fixed.bad_words is not None:
+            history = self._history(request, drafts, fixed.bad_words.shape[1] - 1)
+            _ban_bad_words(rows, fixed.bad_words, history, first)
         if (too_early := params.min_tokens - request.num_output_tokens - first) > 0:
-            rows[:too_early, self._end_tokens] -= math.inf
+            rows[:too_early, fixed.end_tokens] -= math.inf
         if _has_penalty(params):
             self._penalise(request, rows, drafts, first)
-        if params.logits_processor is not None:
+        if params.logits_processor is not None and calls_processor:
             failures |= _process(params.logits_processor, rows, request.tokens + drafts.tolist())
         if request.grammar is not None:
             # A mask commutes with the edits above. Last, it is one that no processor can lift.
@@ -94,23 +94,9 @@ class RowEditor:
     def _ids(self, tokens: Iterable[int]) -> Tensor:
         return self._tensor([token for token in tokens if token < self.vocab])
 
-    def _fixed_offsets(self, params: SamplingParams) -> Tensor | None:
-        """Joins the allowed ids and the bias into one `[vocab]` addend."""
-        if not (params.allowed_token_ids or params.logit_bias):
-            return None
-        offsets = torch.zeros(self.vocab, dtype=torch.float32)
-        if params.allowed_token_ids:
-            offsets.fill_(-math.inf)
-            offsets[[token for token in params.allowed_token_ids if token < self.vocab]] = 0
-        bias = {t: value for t, value in (params.logit_bias or {}).items() if t < self.vocab}
-        offsets[list(bias)] += offsets.new_tensor(list(bias.values()))
-        return to_device(offsets, self.device)
-
-    def _history(self, request: LlmRequest, drafts: Tensor) -> Tensor:
-        """The drafts, after as many tokens as the longest bad word needs."""
-        assert self._bad_words is not None
-        width = self._bad_words.shape[1] - 1
-        tail = ([_ANY_TOKEN] * width + request.tokens[-width:])[-width:]
+    def _history(self, request: LlmRequest, drafts: Tensor, width: int) -> Tensor:
+        """The drafts, after the request's last `width` tokens."""
+        tail = ([ANY_TOKEN] * width + request.tokens[-width:])[-width:]
         return torch.cat((self._tensor(tail), drafts))
 
     def _count(self, tokens: Iterable[int]) -> Tensor:
@@ -149,7 +135,7 @@ def _ban_bad_words(rows: Tensor, words: Tensor, history: Tensor, first: int) -> 
     """Bans each word's last token after its others. `words` is padded on the left."""
     starts, last_tokens = words[:, :-1], words[:, -1]
     before_row = history.unfold(0, starts.shape[1], 1)[first:, None]
-    is_begun = ((before_row == starts) | (starts == _ANY_TOKEN)).all(dim=-1)
+    is_begun = ((before_row == starts) | (starts == ANY_TOKEN)).all(dim=-1)
     rows.index_add_(
         1, last_tokens, rows.new_zeros(is_begun.shape).masked_fill_(is_begun, -math.inf)
     )
@@ -159,22 +145,28 @@ def _describe(source: str, error: Exception) -> str:
     return f"{source} failed: {type(error).__name__}: {' '.join(str(error).split())}"
 
 
-def _process(processor: LogitsProcessor, rows: Tensor, tokens: list[int]) -> dict[int, str]:
-    """Calls the processor on each row. `tokens` are all those before the last row."""
+def _process(processors: LogitsProcessors, rows: Tensor, tokens: list[int]) -> dict[int, str]:
+    """Calls the processors on each row. `tokens` are all those before the last row."""
     failures = {}
     for index, row in enumerate(rows):
         try:
-            # On a copy, since the rows' storage is shared with other requests.
-            given = row.clone()
-            with torch.no_grad():
-                result = processor(tokens[: len(tokens) - len(rows) + 1 + index], given)
-            result = check_tensor("its result", given if result is None else result, row.shape)
-            if not result.is_floating_point():
-                raise ValueError(f"its result must hold logits, not {result.dtype}")
-            row.copy_(result.detach())
+            for processor in each_processor(processors):
+                row.copy_(_call(processor, tokens[: len(tokens) - len(rows) + 1 + index], row))
         except Exception as error:
             failures[index] = _describe("logits_processor", error)
     return failures
+
+
+@torch.no_grad()
+def _call(processor: Any, tokens: list[int], row: Tensor) -> Tensor:
+    # On a copy, since the rows' storage is shared with other requests.
+    is_batched = is_from_transformers(processor)
+    given = row[None].clone() if is_batched else row.clone()
+    result = processor(torch.tensor([tokens], device=row.device) if is_batched else tokens, given)
+    result = check_tensor("its result", given if result is None else result, given.shape)
+    if not result.is_floating_point():
+        raise ValueError(f"its result must hold logits, not {result.dtype}")
+    return result.detach().reshape(row.shape)
 
 
 def _constrain(grammar: Grammar, rows: Tensor, drafts: list[int], first: int) -> dict[int, str]:
@@ -182,6 +174,12 @@ def _constrain(grammar: Grammar, rows: Tensor, drafts: list[int], first: int) ->
         allowed = to_device(grammar.allowed(drafts, first), rows.device)[:, : rows.shape[1]]
         rows[:, : allowed.shape[1]] += torch.where(allowed, 0.0, -math.inf)
         rows[:, allowed.shape[1] :] -= math.inf
+    except GrammarLimitError as error:
+        # The rows before it are as good as ever, and the step may never get past them.
+        reached = max(error.num_drafts - first, 0)
+        if reached:
+            _constrain(grammar, rows[:reached], drafts[: error.num_drafts - 1], first)
+        return dict.fromkeys(range(reached, len(rows)), str(error))
     except Exception as error:
         return dict.fromkeys(range(len(rows)), _describe("the grammar", error))
     return {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from specstep.core.errors import SpecstepError
+from specstep.core.grammar import GRAMMAR_LIMIT
 from specstep.core.request import LlmRequest, ScheduledRequests
 from specstep.core.results import TokenLogprobs
 from specstep.ops.sampling.interface import (
@@ -25,6 +25,11 @@ _ERRORS = {
     Status.NO_TOKEN: NO_TOKEN_LEFT,
 }
 _BAD_PROMPT = "the prompt cannot be scored: its logits hold NaN or +inf, or lack one of its tokens"
+
+
+def is_request_fault(error: str) -> bool:
+    """Says whether a request's `error` comes from its own options, rather than from the model."""
+    return error == NO_TOKEN_LEFT or error.startswith(GRAMMAR_LIMIT)
 
 
 @dataclass(slots=True)
@@ -48,34 +53,22 @@ class Outcome:
 
 @dataclass(slots=True)
 class TargetProbs:
-    """Computes `py_target_probs` when they are read, from logits that it does not copy."""
+    """Computes `py_target_probs` when they are read, from logits that nobody changes."""
 
     kernels: SamplingKernels
     logits: Tensor
     rows: slice
     filters: Filters
-    version: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.version = _version(self.logits)
 
     def __call__(self) -> Tensor:
         """Returns `[rows, vocab]` float32 probabilities."""
-        if _version(self.logits) != self.version:
-            raise SpecstepError("read py_target_probs before changing the step's logits in place")
         entries = [Entry(self.filters, row) for row in range(self.rows.start, self.rows.stop)]
         return self.kernels.probs(self.logits, Table.pack(entries, self.logits.device))
 
     def release_batch(self) -> None:
         """Keeps only its own rows, so that a finished request does not hold the whole batch's."""
-        if _version(self.logits) == self.version:
-            self.logits = self.logits[self.rows].clone()
-            self.rows, self.version = slice(0, len(self.logits)), _version(self.logits)
-
-
-def _version(tensor: Tensor) -> int:
-    """Counts a tensor's changes in place, where PyTorch does."""
-    return 0 if tensor.is_inference() else tensor._version
+        self.logits = self.logits[self.rows].clone()
+        self.rows = slice(0, len(self.logits))
 
 
 @dataclass

@@ -13,7 +13,15 @@ from specstep.core.request import LlmRequest, ScheduledRequests
 from specstep.core.sampling_params import MAX_DRAFT_LEN
 from specstep.core.validation import bad_value, check_choice, check_int
 from specstep.ops.sampling import select_sampling_kernels
-from specstep.ops.sampling.interface import DraftSample, Entry, Rule, SamplingKernels, Table
+from specstep.ops.sampling.interface import (
+    Drafts,
+    DraftSample,
+    Entry,
+    Flag,
+    Rule,
+    SamplingKernels,
+    Table,
+)
 from specstep.sampler.batch import Batch
 from specstep.sampler.checks import check_rows, check_tensor
 from specstep.sampler.guard import RankGuard
@@ -38,6 +46,9 @@ class TorchSampler:
             object with specstep's `Communicator` calls. Making the sampler and every step are
             then collective calls, in which the ranks compare results and adopt rank 0's.
         strict_ranks: Raises `RankError` instead when the ranks disagree.
+
+    Attributes:
+        vocab_size: The width of the target's logits, once a step has shown it.
     """
 
     @dataclass(frozen=True, kw_only=True)
@@ -79,6 +90,7 @@ class TorchSampler:
     ) -> None:
         self.args = args
         self.communicator = communicator
+        self.vocab_size: int | None = None
         self._generator = GlobalGenerator(int(args.random_seed))
         ranks = as_communicator(communicator)
         self.guard = RankGuard(ranks, self._generator, strict_ranks) if ranks.size > 1 else None
@@ -133,25 +145,31 @@ class TorchSampler:
             raise bad_value("requests", requests, "a list of at least one request")
         logits = check_rows("logits", logits, len(requests))
         device = logits.device
-        step = check_tensor("drafts", drafts, (len(requests), "j"), device).shape[1]
+        drafts = check_tensor("drafts", drafts, (len(requests), "j"), device).long()
+        step = drafts.shape[1]
         plans = [self._plan(request) for request in requests]
         if editing := [row for row, plan in enumerate(plans) if plan.edits(requests[row])]:
             logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
             for row in editing:
-                plans[row].edit(requests[row], logits[row : row + 1], drafts[row].long(), step)
+                plans[row].edit(requests[row], logits[row : row + 1], drafts[row], step)
 
         key, streams = (
             self._noise(plans, device) if drawn else (unused_key(device), [0] * len(plans))
         )
         entries = [
-            plan.entry(row, streams[row], len(requests[row].tokens))
+            plan.entry(row, streams[row], requests[row].token_hash)
             for row, plan in enumerate(plans)
         ]
         if not drawn:
             entries = [entry._replace(rule=Rule.GREEDY) for entry in entries]
-        drew = self._kernels_on(device).draw(logits, self._pack_drafts(entries, device), key, step)
+        table = self._pack_drafts(entries, device)
+        drew = self._kernels_on(device).draw(logits, table, key, drafts)
         if self.guard:
             self.guard.agree_on_draws(requests, drew.tokens)
+        if drawn:
+            tokens = drew.tokens.tolist() if drew.tokens.is_cpu else drew.tokens.unbind()
+            for request, token in zip(requests, tokens, strict=True):
+                request.drawn_tokens[step:] = [token]
         return drew
 
     def agree_on_drafts(self, scheduled_requests: ScheduledRequests) -> None:
@@ -169,8 +187,8 @@ class TorchSampler:
         Args:
             scheduled_requests: The step's requests, with their drafts.
             model_outputs: Its `"logits"` are `[rows, vocab]`, with `num_logits` rows for each
-                request in turn. Surplus rows are ignored. They are neither changed nor copied, so
-                leave them as they are for as long as `py_target_probs` may be read.
+                request in turn. Surplus rows are ignored. They are not changed, but are copied
+                for `py_target_probs`. `"owned": True` hands them over for good, which saves that.
         """
         if not isinstance(model_outputs, Mapping) or "logits" not in model_outputs:
             raise bad_value("model_outputs", model_outputs, 'a mapping with "logits"')
@@ -180,8 +198,9 @@ class TorchSampler:
         batch = Batch(state.requests, model_outputs["logits"], self._plan)
         raw_logits = batch.raw_logits
         kernels = self._kernels_on(raw_logits.device)
+        self.vocab_size = raw_logits.shape[1]
         if batch.slots:
-            self._verify(kernels, batch, state)
+            self._verify(kernels, batch, state, bool(model_outputs.get("owned")))
         for request, first_row in batch.prompts:
             state.prompts[request] = score_prompt(kernels, raw_logits, request, first_row)
         if raw_logits.is_cuda:
@@ -234,13 +253,25 @@ class TorchSampler:
             request.finish("error", outcome.error)
         return request.py_num_accepted_draft_tokens
 
-    def _verify(self, kernels: SamplingKernels, batch: Batch, state: SampleState) -> None:
+    def _verify(
+        self, kernels: SamplingKernels, batch: Batch, state: SampleState, is_owned: bool
+    ) -> None:
         plans = [slot.plan for slot in batch.slots]
         key, streams = self._noise(plans, batch.raw_logits.device)
         self._end_round()
-        logits = batch.edited_logits()
-        table, drafts = batch.pack(streams)
-        result = kernels.verify(logits, table, key, drafts)
+        entries, drafts = batch.pack(streams)
+
+        def keeps(index: int, logits: Tensor, count: int) -> bool:
+            entry, q = entries[index], drafts.logits[index]
+            entry = entry._replace(num_drafts=count, flags=entry.flags | Flag.NO_BONUS)
+            first = Drafts(drafts.tokens, count, [q if q is None else q[:count]], drafts.dtype)
+            table = Table.pack([entry], logits.device)
+            [(_, kept, *tokens)] = kernels.verify(logits, table, key, first).tolist()
+            request = batch.slots[index].request
+            return kept == count and not request.ends_with(tokens[:count], self.max_seq_len)
+
+        logits = batch.edited_logits(is_owned, keeps)
+        result = kernels.verify(logits, Table.pack(entries, logits.device), key, drafts)
         state.slots, state.result = batch.slots, to_host(result)
         if any(plan.params.logprobs is not None for plan in plans):
             state.logprobs = score_outputs(kernels, batch, logits, result[:, 2:])

@@ -67,7 +67,9 @@ def _draw_step(inputs: Inputs) -> Work:
     rule = Rule.GREEDY if inputs.params.is_greedy else Rule.REJECTION
     entries = [Entry(filters, row, rule, stream=row) for row in range(len(rows))]
     kernels, table = select_sampling_kernels(rows.device), Table.pack(entries, rows.device)
-    return lambda: kernels.draw(rows, table, inputs.draft_tokens[0, :1], 0)
+    key = inputs.draft_tokens[0, :1]
+    earlier = key.new_empty(len(rows), 0)
+    return lambda: kernels.draw(rows, table, key, earlier)
 
 
 def _measure(shape: str, options: str, batch: int, generator: torch.Generator) -> dict[str, Any]:

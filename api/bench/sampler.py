@@ -81,7 +81,8 @@ def make_inputs(
     filters, rule = filters_of(params), _rule(params)
     table = Table.pack([Entry(filters, row, rule, stream=row) for row in range(len(rows))], device)
     key = torch.randint(2**62, (1,), generator=generator, device=device)
-    tokens = select_sampling_kernels(device).draw(rows, table, key, 0).tokens
+    earlier = key.new_empty(len(rows), 0)
+    tokens = select_sampling_kernels(device).draw(rows, table, key, earlier).tokens
     return Inputs(target_logits, draft_logits, tokens.view(draft_logits.shape[:2]), params)
 
 

@@ -31,20 +31,21 @@ class CpuKernels:
         self._library = library
         call, address, number = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64
         for function, arguments in (
-            (library.sampling_draw, (address, number, address, address)),
+            (library.sampling_draw, (address, address, number, number, number, address, address)),
             (library.sampling_verify, (address, address, number, number, address)),
             (library.sampling_probs, (address,)),
             (library.sampling_logprobs, (address, number, address, address, address)),
         ):
             function.argtypes, function.restype = (call, *arguments), None
 
-    def draw(self, logits: Tensor, table: Table, key: Tensor, step: int) -> DraftSample:
+    def draw(self, logits: Tensor, table: Table, key: Tensor, earlier: Tensor) -> DraftSample:
         """See `SamplingKernels.draw`."""
         call, count = _describe(logits, table)
         tokens = logits.new_empty(count, dtype=torch.int64)
         confidence = logits.new_empty(count, dtype=torch.float32)
+        drafts = (earlier.data_ptr(), earlier.shape[1], *earlier.stride())
         self._library.sampling_draw(
-            call, key.data_ptr(), step, tokens.data_ptr(), confidence.data_ptr()
+            call, key.data_ptr(), *drafts, tokens.data_ptr(), confidence.data_ptr()
         )
         return DraftSample(tokens, confidence)
 

@@ -89,7 +89,7 @@ class Entry(NamedTuple):
         flags: `Flag` bits.
         seed: An unsigned 64-bit Philox key.
         stream: Separates requests that share a key.
-        position: The number of tokens before this round's drafts, the prompt's included.
+        context: The unsigned 64-bit hash of all its tokens before this round's drafts.
         num_drafts: Its drafts. It has one more target row than that.
         first_draft: Where they start in the flat draft tokens.
         draft_stride: The elements from one of its rows of draft logits to the next.
@@ -102,7 +102,7 @@ class Entry(NamedTuple):
     flags: int = 0
     seed: int = 0
     stream: int = 0
-    position: int = 0
+    context: int = 0
     num_drafts: int = 0
     first_draft: int = 0
     draft_stride: int = 0
@@ -110,7 +110,7 @@ class Entry(NamedTuple):
 
 
 class Column(IntEnum):
-    """Where each field is among an entry's sixteen 32-bit words. The first three are float32."""
+    """Where each field is among an entry's 32-bit words. The first three are float32."""
 
     SCALE = 0
     LOG_MIN_P = 1
@@ -122,15 +122,16 @@ class Column(IntEnum):
     STREAM = 7
     SEED_LOW = 8
     SEED_HIGH = 9
-    POSITION = 10
-    NUM_DRAFTS = 11
-    FIRST_DRAFT = 12
-    DRAFT_STRIDE = 13
-    DRAFT_ADDRESS_LOW = 14
-    DRAFT_ADDRESS_HIGH = 15
+    CONTEXT_LOW = 10
+    CONTEXT_HIGH = 11
+    NUM_DRAFTS = 12
+    FIRST_DRAFT = 13
+    DRAFT_STRIDE = 14
+    DRAFT_ADDRESS_LOW = 15
+    DRAFT_ADDRESS_HIGH = 16
 
 
-_pack_entry = struct.Struct("<fffi iiiI Qii iiQ").pack
+_pack_entry = struct.Struct("<fffi iiiI QQ iiiQ").pack
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -145,7 +146,7 @@ class Table:
     """A call's entries, on the logits' device.
 
     Attributes:
-        words: `[entries, 16]` contiguous int32, laid out by `Column`.
+        words: `[entries, 17]` contiguous int32, laid out by `Column`.
         has_cut: False promises that no entry sets `top_k` or `top_p`.
     """
 
@@ -230,8 +231,10 @@ class SamplingKernels(Protocol):
 
     name: str
 
-    def draw(self, logits: Tensor, table: Table, key: Tensor, step: int) -> DraftSample:
-        """Draws draft number `step`, from 0, of each entry's round from its `first_row`.
+    def draw(self, logits: Tensor, table: Table, key: Tensor, earlier: Tensor) -> DraftSample:
+        """Draws each entry's next draft from its `first_row`.
+
+        `earlier` is `[entries, step]` int64 with any strides: the round's drafts so far.
 
         `GREEDY` takes the first token in order, `COUPLED` draws with the `COUPLED` noise of
         `step`, and the other rules with its `DRAFT` noise. A bad row gives token 0 and

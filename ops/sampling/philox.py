@@ -3,10 +3,11 @@
 All come from Philox4x32-10 (Salmon et al. 2011), with
 
     key     = (low word, high word) of the entry's seed, or of the call's key if it has none
-    counter = (index, position, purpose + 256 * step, stream)
+    counter = (index, low word of h, high word of h ^ (purpose + 256 * step), stream)
 
-`COUPLED` noise belongs to a place in the text rather than to a round, so its counter is
-`(index, position + step, purpose, stream)`.
+where `h` is the entry's `context`: the hash of the tokens before the round. `COUPLED` noise belongs
+to a place in a text rather than to a round, so there `h` goes on over the first `step` drafts, and
+the counter has no `256 * step`. `core/token_hash.py` defines the hash.
 
 A uniform is `(word 0 >> 8) * 2**-24`, at index 0.
 
@@ -30,6 +31,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from specstep.core.token_hash import MULTIPLIER
 from specstep.ops.sampling.interface import Column, Flag, Table
 
 GROUP_SIZE = 64
@@ -63,28 +65,41 @@ def philox(counter: tuple[Tensor, ...], key: tuple[Tensor, ...]) -> Tensor:
     return torch.stack((c0, c1 & _MASK, c2, c3 & _MASK), dim=-1)
 
 
-def _words(table: Table, key: Tensor, purpose: Tensor, steps: Tensor, index: Tensor) -> Tensor:
+def _contexts(table: Table, drafts: Tensor) -> Tensor:
+    """Returns the `[entries, k + 1]` hashes before and after each of `[entries, k]` drafts."""
+    low, high = table.ints(Column.CONTEXT_LOW), table.ints(Column.CONTEXT_HIGH)
+    hashes = [high << 32 | low & _MASK]
+    for tokens in drafts.unbind(1):
+        product = (hashes[-1] + tokens + 1) * MULTIPLIER
+        hashes.append(product ^ (product >> 32 & _MASK))
+    return torch.stack(hashes, dim=1)
+
+
+def _words(
+    table: Table, key: Tensor, purpose: Tensor, drafts: Tensor, steps: slice, index: Tensor
+) -> Tensor:
     """Returns `[entries, steps, indices, 4]` words, for `[entries]` purposes."""
 
     def field(column: Column) -> Tensor:
         return table.ints(column)[:, None, None]
 
-    seeded, purpose, steps = table.has(Flag.SEEDED), purpose[:, None, None], steps[:, None]
-    coupled = purpose == Purpose.COUPLED
-    position = field(Column.POSITION) + steps * coupled
+    seeded, purpose = table.has(Flag.SEEDED)[:, None, None], purpose[:, None, None]
+    coupled, hashes = purpose == Purpose.COUPLED, _contexts(table, drafts)[..., None]
+    context = hashes[:, steps].where(coupled, hashes[:, :1])
+    label = purpose + 256 * torch.arange(hashes.shape[1], device=key.device)[steps, None] * ~coupled
     return philox(
-        (index, position, purpose + 256 * steps * ~coupled, field(Column.STREAM)),
+        (index, context, context >> 32 ^ label, field(Column.STREAM)),
         (
-            field(Column.SEED_LOW).where(seeded[:, None, None], key),
-            field(Column.SEED_HIGH).where(seeded[:, None, None], key >> 32),
+            field(Column.SEED_LOW).where(seeded, key),
+            field(Column.SEED_HIGH).where(seeded, key >> 32),
         ),
     )
 
 
-def uniforms(table: Table, key: Tensor, steps: Tensor) -> Tensor:
-    """Returns each entry's `ACCEPT` uniforms, `[entries, steps]` float32 in [0, 1)."""
+def uniforms(table: Table, key: Tensor, drafts: Tensor) -> Tensor:
+    """Returns the `ACCEPT` uniform of each of `[entries, k]` drafts, as float32 in [0, 1)."""
     purpose = torch.full_like(table.ints(Column.RULE), Purpose.ACCEPT)
-    words = _words(table, key, purpose, steps, steps.new_zeros(1))
+    words = _words(table, key, purpose, drafts, slice(-1), key.new_zeros(1))
     return (words[..., 0, 0] >> 8).float() * 2**-24
 
 
@@ -92,13 +107,24 @@ def _exponential(words: Tensor) -> Tensor:
     return -torch.log1p(-((words.float() + 0.5) * 2**-32).clamp(max=1 - 2**-24))
 
 
-def gumbels(table: Table, key: Tensor, purpose: Tensor, steps: Tensor, vocab: int) -> Tensor:
-    """Returns `[entries, steps, vocab]` float32 Gumbel noise, for `[entries]` purposes."""
+def gumbels(
+    table: Table, key: Tensor, purpose: Tensor, drafts: Tensor, steps: slice, vocab: int
+) -> Tensor:
+    """Returns `[entries, steps, vocab]` float32 Gumbel noise.
+
+    Args:
+        table: The entries.
+        key: `[1]`, for those without a seed.
+        purpose: `[entries]`.
+        drafts: `[entries, k]`, the round's drafts so far.
+        steps: Which of the `k + 1` steps that they lead to.
+        vocab: The number of tokens.
+    """
     groups = torch.arange(-(-vocab // GROUP_SIZE), device=key.device)
     members = torch.arange(min(vocab, GROUP_SIZE), device=key.device)
     calls = groups[:, None] * _CALLS_PER_GROUP + members[:_CALLS_PER_GROUP]
     index = torch.cat((GROUP_INDEX + groups[:, None], calls), dim=1)
-    words = _words(table, key, purpose, steps, index.flatten()).unflatten(2, index.shape)
+    words = _words(table, key, purpose, drafts, steps, index.flatten()).unflatten(2, index.shape)
 
     least = _exponential(words[..., :1, 0]) / GROUP_SIZE
     holder = words[..., :1, 1] >> 26

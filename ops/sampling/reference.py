@@ -50,10 +50,14 @@ def _first_rows(logits: Tensor, table: Table) -> Tensor:
 
 
 def _choose(
-    rows: Tensor, logprobs: Tensor, table: Table, key: Tensor, purpose: Tensor, steps: Tensor
+    rows: Tensor, logprobs: Tensor, table: Table, key: Tensor, purpose: Tensor, drafts: Tensor
 ) -> Tensor:
-    """Takes each row's first token for greedy entries, and a draw for the others."""
-    noise = philox.gumbels(table, key, purpose, steps, rows.shape[-1])
+    """Takes each row's first token for greedy entries, and a draw for the others.
+
+    An entry's last row is the one that follows all of its `drafts`.
+    """
+    steps = slice(-rows.shape[1], None)
+    noise = philox.gumbels(table, key, purpose, drafts, steps, rows.shape[-1])
     greedy = (table.ints(Column.RULE) == Rule.GREEDY)[:, None, None]
     return rows.where(greedy, logprobs + noise).argmax(dim=-1)
 
@@ -75,13 +79,13 @@ class ReferenceKernels:
 
     name = "reference"
 
-    def draw(self, logits: Tensor, table: Table, key: Tensor, step: int) -> DraftSample:
+    def draw(self, logits: Tensor, table: Table, key: Tensor, earlier: Tensor) -> DraftSample:
         """See `SamplingKernels.draw`."""
         rows = _first_rows(logits, table)
         logprobs = filtered_logprobs(rows, table)
         coupled = table.ints(Column.RULE) == Rule.COUPLED
         purpose = torch.where(coupled, Purpose.COUPLED, Purpose.DRAFT)
-        tokens = _choose(rows, logprobs, table, key, purpose, key.new_full((1,), step))
+        tokens = _choose(rows, logprobs, table, key, purpose, earlier)
         return DraftSample(tokens.where(is_good(rows), 0)[:, 0], logprobs.amax(dim=-1).exp()[:, 0])
 
     def verify(self, logits: Tensor, table: Table, key: Tensor, drafts: Drafts) -> Tensor:
@@ -100,7 +104,8 @@ class ReferenceKernels:
         usable &= matches[:, None] | (q.amax(dim=-1) > 0)
         tokens = tokens.where(usable.cumprod(dim=-1).bool(), PLACEHOLDER_TOKEN_ID)
 
-        choices = _choose(rows, logprobs, table, key, torch.full_like(rule, Purpose.COUPLED), steps)
+        purpose = torch.full_like(rule, Purpose.COUPLED)
+        choices = _choose(rows, logprobs, table, key, purpose, tokens)
         by_match = rules.matching(tokens, choices)
         by_ratio = _verify_by_ratio(tokens, logprobs.exp(), q, table, key)
         kept, last = (a.where(matches, b) for a, b in zip(by_match, by_ratio, strict=True))
@@ -140,12 +145,11 @@ def _verify_by_ratio(
     tokens: Tensor, p: Tensor, q: Tensor, table: Table, key: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Returns the drafts kept and the last token, by block verification or else by rejection."""
-    rule, steps = table.ints(Column.RULE), torch.arange(p.shape[1], device=p.device)
-    uniforms = philox.uniforms(table, key, steps[:-1])
+    rule, uniforms = table.ints(Column.RULE), philox.uniforms(table, key, tokens)
     kept, weights = rules.rejection(tokens, p, q, uniforms)
     block_kept, block_weights = rules.block(tokens, p, q, uniforms)
     is_block = rule == Rule.BLOCK
     weights = block_weights.where(is_block[:, None], weights)
     purpose = torch.full_like(rule, Purpose.REDRAW)
-    noise = philox.gumbels(table, key, purpose, steps[:1], p.shape[-1])[:, 0]
+    noise = philox.gumbels(table, key, purpose, tokens, slice(1), p.shape[-1])[:, 0]
     return block_kept.where(is_block, kept), (weights.log() + noise).argmax(dim=-1)

@@ -46,8 +46,7 @@ def test_verify_equals_the_reference(vocab):
 @pytest.mark.parametrize("vocab", SIZES)
 def test_draws_equal_the_reference(vocab):
     batch = make_batch(vocab, seed=1)
-    arguments = batch.logits, batch.table, batch.key, 2
-    torch.testing.assert_close(TRITON.draw(*arguments), REFERENCE.draw(*arguments))
+    torch.testing.assert_close(batch.draw(TRITON), batch.draw(REFERENCE))
 
 
 @pytest.mark.parametrize(("vocab", "n"), [(7, 0), (7, 7), (TWO_TILES, 5)])

@@ -29,7 +29,8 @@ class Round:
     def run(self, kernels=None, key=None):
         kernels = kernels or self.kernels
         key = draw_key(self.generator, CUDA) if key is None else key
-        tokens = kernels.draw(self.draft, self.table, key, 0).tokens
+        earlier = key.new_empty(len(self.table.words), 0)
+        tokens = kernels.draw(self.draft, self.table, key, earlier).tokens
         drafts = Drafts(tokens, 1, [self.draft] * len(tokens), self.draft.dtype)
         return key, kernels.verify(self.target, self.table, key, drafts)
 

@@ -41,10 +41,10 @@ def test_verify_equals_the_reference(vocab):
 @pytest.mark.parametrize("vocab", [1, 5, 130, 4200])
 def test_draws_and_probabilities_equal_the_reference(vocab, dtype):
     batch = Batch(vocab + 1, 60, vocab, dtype)
-    drawn = REFERENCE.draw(batch.logits, batch.table, KEY, 2)
+    drawn = batch.draw(REFERENCE)
     probs = REFERENCE.probs(batch.logits, batch.table)
     for kernels in every_path():
-        tokens, confidence = kernels.draw(batch.logits, batch.table, KEY, 2)
+        tokens, confidence = batch.draw(kernels)
         assert tokens.tolist() == drawn.tokens.tolist(), kernels.name
         torch.testing.assert_close(confidence, drawn.confidence)
         torch.testing.assert_close(kernels.probs(batch.logits, batch.table), probs)
@@ -75,7 +75,7 @@ def test_cuts_of_a_large_vocabulary_equal_the_reference(shape):
         probs = kernels.probs(logits, table)
         assert_same_distributions(probs, expected)
         assert (probs[2] > 0).sum() == (expected[2] > 0).sum()
-        tokens = kernels.draw(logits, table, KEY, 0).tokens
+        tokens = kernels.draw(logits, table, KEY, KEY.new_empty(len(cuts), 0)).tokens
         assert (probs.gather(1, tokens[:, None]) > 0).all()
 
 

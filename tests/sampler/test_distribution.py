@@ -116,7 +116,9 @@ def first_tokens(device, rule, p, q, count):
     table = Table(words.repeat(count, 1), has_cut=False)
     table.words[:, Column.STREAM] = torch.arange(count)
     table.words[:, Column.FIRST_DRAFT] = 2 * torch.arange(count)
-    tokens = torch.stack([kernels.draw(draft_logits, table, key, j).tokens for j in (0, 1)], dim=1)
+    tokens = key.new_empty(count, 2)
+    for j in (0, 1):
+        tokens[:, j] = kernels.draw(draft_logits, table, key, tokens[:, :j]).tokens
     drafts = Drafts(tokens.flatten(), 2, [draft_logits] * count)
     return kernels.verify(p.log().repeat(3, 1), table, key, drafts)[:, 2]
 

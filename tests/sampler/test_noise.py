@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from specstep.core.token_hash import extend_hash
 from specstep.ops.sampling import philox
 from specstep.ops.sampling.interface import Entry, Filters, Flag, Table
 from specstep.ops.sampling.philox import Purpose
@@ -8,9 +9,10 @@ from specstep.ops.sampling.philox import Purpose
 KEY = torch.tensor([-12345])
 
 
-def noise(entries, purpose=Purpose.COUPLED, steps=(0,), vocab=70, key=KEY):
+def noise(entries, purpose=Purpose.COUPLED, drafts=(), vocab=70, key=KEY):
     table, purposes = Table.pack(entries, key.device), torch.full((len(entries),), purpose)
-    return philox.gumbels(table, key, purposes, torch.tensor(steps), vocab)
+    drafts = torch.tensor([drafts] * len(entries), dtype=torch.int64)
+    return philox.gumbels(table, key, purposes, drafts, slice(None), vocab)
 
 
 def entry(**fields):
@@ -45,16 +47,15 @@ def test_grouped_noise_is_independent_gumbel_noise():
 
 
 def test_no_two_places_share_noise():
-    entries = [
-        entry(position=position, stream=stream) for position in range(4) for stream in (0, 1)
-    ]
-    rows = [noise(entries, purpose, (0, 1, 2)) for purpose in (Purpose.DRAFT, Purpose.REDRAW)]
-    rows = torch.cat((*rows, noise(entries)), dim=1).flatten(0, 1)
+    texts = [0], [1], [0, 0], [0, 1], [1, 0]
+    entries = [entry(context=extend_hash(0, t), stream=stream) for t in texts for stream in (0, 1)]
+    rows = torch.cat([noise(entries, purpose, (2, 2)) for purpose in Purpose]).flatten(0, 1)
     assert len(rows.unique(dim=0)) == len(rows)
 
 
-def test_coupled_noise_belongs_to_a_position_whichever_round_reaches_it():
-    assert torch.equal(noise([entry(position=5)], steps=(2,)), noise([entry(position=7)]))
+def test_coupled_noise_belongs_to_a_text_whichever_round_reaches_it():
+    early, late = (entry(context=extend_hash(0, text)) for text in ([5, 9], [5, 9, 0, 151_935]))
+    assert torch.equal(noise([early], drafts=(0, 151_935))[:, 2:], noise([late]))
 
 
 def test_a_seed_takes_the_place_of_the_key():

@@ -74,7 +74,7 @@ class Batch:
                 flags=sum(flag for flag in Flag if rng.random() < 0.2),
                 seed=rng.getrandbits(64),
                 stream=rng.getrandbits(32),
-                position=rng.randrange(5000),
+                context=rng.getrandbits(64),
             )
             self.entries.append(self._add_drafts(rng, entry, rows[-1]))
         self.logits = with_gaps(torch.cat(rows), dtype, device)
@@ -87,14 +87,18 @@ class Batch:
         entry = entry._replace(num_drafts=count, first_draft=len(self.tokens))
         for step in range(count):
             table = Table.pack([entry._replace(first_row=step)], CPU)
-            token = (
-                (load_cpu_kernels() or REFERENCE).draw(logits.cpu(), table, KEY, step).tokens.item()
-            )
+            earlier = torch.tensor([self.tokens[entry.first_draft :]], dtype=torch.int64)
+            kernels = load_cpu_kernels() or REFERENCE
+            token = kernels.draw(logits.cpu(), table, KEY, earlier).tokens.item()
             self.tokens.append(rng.choice([-1, vocab, 0]) if rng.random() < 0.05 else token)
         drawn = count and rng.random() < 0.8
         self.draft_logits.append(logits if drawn else None)
         address = logits.data_ptr() if drawn else 0
         return entry._replace(draft_stride=logits.stride(0), draft_address=address)
+
+    def draw(self, kernels):
+        earlier = torch.arange(3 * len(self.entries), device=self.device).view(3, -1).T[:, :2]
+        return kernels.draw(self.logits, self.table, self.key, earlier)
 
     def verify(self, kernels, table=None):
         tokens = torch.tensor(self.tokens, dtype=torch.int64, device=self.device)
@@ -107,7 +111,7 @@ class Batch:
         return [
             self.verify(kernels, table),
             kernels.probs(self.logits, table),
-            *kernels.draw(self.logits, table, self.key, 1),
+            *kernels.draw(self.logits, table, self.key, given[:, None]),
             *kernels.logprobs(self.logits, table, given, 3),
         ]
 

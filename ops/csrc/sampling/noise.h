@@ -5,20 +5,31 @@
 
 enum Purpose : uint32_t { kCoupledNoise, kDraftNoise, kAcceptNoise, kRedrawNoise };
 
+// The hash of `core/token_hash.py`, after `count` more tokens.
+inline uint64_t extend_hash(uint64_t hash, const int64_t* tokens, int64_t count, int64_t stride) {
+  for (int64_t i = 0; i < count; ++i) {
+    hash = (hash + tokens[i * stride] + 1) * 0x5851F42D4C957F2D;
+    hash ^= hash >> 32;
+  }
+  return hash;
+}
+
 class Noise {
  public:
-  Noise(const Entry& entry, uint64_t key, Purpose purpose, uint32_t step)
+  // `drafts` are the round's, of which there are at least `step`.
+  Noise(const Entry& entry, uint64_t key, Purpose purpose, uint32_t step, const int64_t* drafts,
+        int64_t stride = 1)
       : key_(entry.flags & kSeeded ? entry.seed : key),
-        position_(entry.position + (purpose == kCoupledNoise ? step : 0)),
-        purpose_(purpose + (purpose == kCoupledNoise ? 0 : 256 * step)),
+        context_(purpose == kCoupledNoise ? extend_hash(entry.context, drafts, step, stride)
+                                          : entry.context ^ uint64_t{purpose + 256 * step} << 32),
         stream_(entry.stream) {}
 
   float uniform() const { return (words(0)[0][0] >> 8) * 0x1p-24f; }
 
   // Philox4x32-10 at the indices from `first` on, one in each lane.
   INLINE std::array<Words, 4> words(uint32_t first) const {
-    Words c0 = Words(lane_numbers()) + first, c1 = Words{} + position_;
-    Words c2 = Words{} + purpose_, c3 = Words{} + stream_;
+    Words c0 = Words(lane_numbers()) + first, c1 = Words{} + uint32_t(context_);
+    Words c2 = Words{} + uint32_t(context_ >> 32), c3 = Words{} + stream_;
     uint32_t k0 = key_, k1 = key_ >> 32;
     UNROLL for (int round = 0; round < 10; ++round) {
       const auto [high0, low0] = multiply(c0, 0xD2511F53);
@@ -37,8 +48,8 @@ class Noise {
     return {pick_lanes(even, odd, low + 1), pick_lanes(even, odd, low)};
   }
 
-  uint64_t key_;
-  uint32_t position_, purpose_, stream_;
+  uint64_t key_, context_;
+  uint32_t stream_;
 };
 
 // The race for the largest `weight / E`, which is the largest `log(weight) + gumbel`.

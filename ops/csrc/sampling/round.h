@@ -186,7 +186,9 @@ class Round {
     return rows_[index];
   }
 
-  Noise noise(Purpose purpose, int step) const { return Noise(entry_, key_, purpose, step); }
+  Noise noise(Purpose purpose, int step) const {
+    return Noise(entry_, key_, purpose, step, drafts_);
+  }
 
   const Entry& entry_;
   uint64_t key_;

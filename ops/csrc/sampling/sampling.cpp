@@ -61,12 +61,14 @@ void list_first(const Row& row, int64_t n, int32_t* out) {
 
 }  // namespace
 
-SPECSTEP_EXPORT void sampling_draw(const void* packed, const uint64_t* key, int64_t step,
+SPECSTEP_EXPORT void sampling_draw(const void* packed, const uint64_t* key, const int64_t* earlier,
+                                   int64_t step, int64_t entry_stride, int64_t step_stride,
                                    int64_t* tokens, float* confidence) {
   const auto call = read<Call>(packed);
   call.for_first_rows([&](int64_t i, const Distribution& p) {
     const Entry& entry = call.entries[i];
-    const Noise noise(entry, *key, entry.rule == kCoupled ? kCoupledNoise : kDraftNoise, step);
+    const Purpose purpose = entry.rule == kCoupled ? kCoupledNoise : kDraftNoise;
+    const Noise noise(entry, *key, purpose, step, earlier + i * entry_stride, step_stride);
     const bool good = p.row().is_good();
     tokens[i] = !good ? 0 : entry.rule == kGreedy ? p.row().argmax() : draw(p, noise);
     confidence[i] = good ? 1 / p.total() : 0;

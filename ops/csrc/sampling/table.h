@@ -23,11 +23,11 @@ struct Entry {
   Rule rule;
   int32_t flags;
   uint32_t stream;
-  Unaligned64 seed;
-  int32_t position, num_drafts, first_draft, draft_stride;
+  Unaligned64 seed, context;
+  int32_t num_drafts, first_draft, draft_stride;
   Unaligned64 draft_address;
 };
-static_assert(sizeof(Entry) == 64);
+static_assert(sizeof(Entry) == 68);
 
 constexpr int size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
 

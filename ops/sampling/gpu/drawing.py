@@ -33,10 +33,13 @@ def _draw(
     records_ptr,
     table_ptr,
     key_ptr,
+    earlier_ptr,  # [entries, step] int64
     tokens_ptr,  # [entries] int64
     confidence_ptr,  # [entries] float32
     vocab: tl.int32,
     step: tl.int32,
+    entry_stride: tl.int64,
+    step_stride: tl.int64,
     overlap: tl.constexpr,
 ):
     release_next(overlap)
@@ -46,7 +49,9 @@ def _draw(
     row, rule = open_row(record, vocab), tl.load(entry + RULE)
     if (rule != GREEDY) & is_good(row) & tile_has_survivors(record, row):
         ids, purpose = tile_ids(), tl.where(rule == COUPLED, COUPLED_NOISE, DRAFT_NOISE)
-        scores = logprobs_of(row, read_keys(row, ids)) + tile_gumbels(entry, key_ptr, purpose, step)
+        drafts_ptr = earlier_ptr + index * entry_stride
+        noise = tile_gumbels(entry, key_ptr, purpose, step, drafts_ptr, step_stride)
+        scores = logprobs_of(row, read_keys(row, ids)) + noise
         tl.atomic_max(record + BEST, tl.max(to_keys(scores, ids)), sem="relaxed")
     if is_last_tile(record + TILES_DRAWN):
         peak = tl.load(record + PEAK)
@@ -56,12 +61,13 @@ def _draw(
         tl.store(confidence_ptr + index, tl.where(is_good(row), confidence, 0.0))
 
 
-def draw(logits: Tensor, table: Table, key: Tensor, step: int) -> DraftSample:
+def draw(logits: Tensor, table: Table, key: Tensor, earlier: Tensor) -> DraftSample:
     """See `SamplingKernels.draw`."""
     records = filter_rows(logits, table)
     entries, vocab = records.shape[0], logits.shape[1]
     sample = DraftSample(
         records.new_empty(entries), records.new_empty(entries, dtype=torch.float32)
     )
-    _draw(entries, count_tiles(vocab), records, table.words, key, *sample, vocab, step)
+    sizes = (vocab, earlier.shape[1], *earlier.stride())
+    _draw(entries, count_tiles(vocab), records, table.words, key, earlier, *sample, *sizes)
     return sample

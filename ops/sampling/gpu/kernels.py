@@ -52,7 +52,7 @@ def run_trial(kernels: SamplingKernels, device: torch.device) -> dict[str, objec
             flags=Flag.SEEDED * (i % 2),
             seed=2**63 + i,
             stream=i,
-            position=7,
+            context=3**40 + i,
             num_drafts=k,
             first_draft=i * k,
             draft_stride=rows.stride(0),
@@ -64,7 +64,7 @@ def run_trial(kernels: SamplingKernels, device: torch.device) -> dict[str, objec
     tokens = draft_logits.argmax(dim=-1).flatten()
     drafts = Drafts(tokens, k, draft_logits.unbind(), draft_logits.dtype)
     return {
-        "draw": kernels.draw(logits, table, key, 1),
+        "draw": kernels.draw(logits, table, key, tokens.view(-1, k)),
         "verify": kernels.verify(logits, table, key, drafts),
         "probs": kernels.probs(logits, table),
         "logprobs": kernels.logprobs(logits, table, tokens[::k].contiguous(), 3),

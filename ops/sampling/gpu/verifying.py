@@ -149,7 +149,7 @@ def _draw_endings(
         ids = tile_ids()
         logprobs = logprobs_of(target, read_keys(target, ids))
         purpose = tl.where(is_coupled, COUPLED_NOISE, REDRAW_NOISE)
-        noise = tile_gumbels(entry, key_ptr, purpose, tl.where(is_coupled, step, 0))
+        noise = tile_gumbels(entry, key_ptr, purpose, tl.where(is_coupled, step, 0), drafts_ptr, 1)
         tl.atomic_max(record + BEST, tl.max(to_keys(logprobs + noise, ids)), sem="relaxed")
         if (step < num_usable) & ~is_coupled:
             draft = open_row(record_at(first, max_len + 1 + step, vocab), vocab)
