@@ -1,12 +1,13 @@
 """Writes what the engine gives as OpenAI's responses and chunks."""
 
 import dataclasses
+import functools
 import time
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from specstep.core.results import SpeculationStats
+from specstep.core.results import SpeculationStats, TokenLogprobs
 from specstep.core.text import Detokenizer
 from specstep.outputs import CompletionOutput, RequestOutput
 from specstep.server.logprobs import LogprobWriter
@@ -16,6 +17,28 @@ from specstep.server.protocol import ChatBody, CompletionBody
 Json = dict[str, Any]
 
 _ROLE = {"role": "assistant"}
+_MANY_TOKENS = 2**14
+
+
+class _Unsent:
+    """What a choice has gained since its last chunk."""
+
+    def __init__(self) -> None:
+        self.token_ids: list[int] = []
+        self.logprobs: list[TokenLogprobs] = []
+        self.finish_reason: str | None = None
+        self.stop_reason: str | int | None = None
+        self._pieces: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def add(self, output: CompletionOutput) -> None:
+        self._pieces.append(output.text)
+        self.token_ids += output.token_ids
+        self.logprobs += output.logprobs or ()
+        self.finish_reason, self.stop_reason = output.finish_reason, output.stop_reason
 
 
 class Answer:
@@ -32,16 +55,19 @@ class Answer:
         self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
         self._places = {job.submission.request_id: place for place, job in enumerate(order.jobs)}
         self._latest: dict[int, RequestOutput] = {}
-        self._unsent: dict[int, list[CompletionOutput]] = {}
+        self._unsent: dict[int, _Unsent] = {}
         self._begun: set[int] = set()
         self._cursors: dict[int, _TextCursor] = {}
+        self._echoes: dict[int, tuple[str, list[int]]] = {}
         self._num_tokens = 0
 
     @property
     def is_slow_to_write(self) -> bool:
         """Whether it holds so much for each token that the event loop should not write it."""
-        params = self._order.jobs[0].submission.params
-        return params.logprobs is not None or params.prompt_logprobs is not None
+        body, params = self._body, self._order.jobs[0].submission.params
+        has_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
+        echoes = isinstance(body, CompletionBody) and body.echo
+        return has_logprobs or echoes or (self._num_tokens > _MANY_TOKENS and not body.stream)
 
     def add(self, part: RequestOutput) -> None:
         """Takes in one part of a job's stream."""
@@ -53,7 +79,7 @@ class Answer:
                     output, text="", token_ids=[], logprobs=[], finish_reason="length"
                 )
             self._num_tokens += len(output.token_ids)
-            self._unsent.setdefault(place * self._body.n + output.index, []).append(output)
+            self._unsent.setdefault(place * self._body.n + output.index, _Unsent()).add(output)
 
     def whole(self) -> Json:
         """Returns the response of a request that does not stream."""
@@ -63,12 +89,13 @@ class Answer:
     def chunks(self) -> Iterator[Json]:
         """Yields a chunk for each choice that has grown. A choice's last one counts the drafts."""
         options = self._body.stream_options
+        totals = functools.cache(self._totals)
         for choice in [*self._openings(), *self._take_choices()]:
             chunk = self._head | {"choices": [choice]}
             if options.include_usage:
-                chunk["usage"] = self._totals()["usage"] if options.continuous_usage_stats else None
+                chunk["usage"] = totals()["usage"] if options.continuous_usage_stats else None
             if choice["finish_reason"]:
-                chunk["speculation"] = self._totals()["speculation"]
+                chunk["speculation"] = totals()["speculation"]
             yield chunk
 
     def usage_chunk(self) -> Json:
@@ -99,7 +126,7 @@ class Answer:
     def _take_choices(self) -> Iterator[Json]:
         body = self._body
         for index in sorted(self._unsent):
-            output, result = _joined(self._unsent.pop(index)), self._latest[index // body.n]
+            output, result = self._unsent.pop(index), self._latest[index // body.n]
             is_first = index not in self._begun
             self._begun.add(index)
             choice: Json = {"index": index}
@@ -109,16 +136,15 @@ class Answer:
                 choice |= self._completion_fields(body, index, output, result, is_first)
             choice |= {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
             if body.return_token_ids:
-                choice["token_ids"] = output.token_ids
+                choice["token_ids"] = iter(output.token_ids)
             if body.prompt_logprobs is not None and is_first:
                 choice["prompt_logprobs"] = self._writer.by_token_id(result.prompt_logprobs or ())
             yield choice
 
-    def _chat_fields(self, body: ChatBody, output: CompletionOutput) -> Json:
+    def _chat_fields(self, body: ChatBody, output: _Unsent) -> Json:
         content, logprobs = {"content": output.text}, None
         if body.logprobs:
-            positions = output.logprobs or ()
-            logprobs = self._writer.for_chat(output.token_ids, positions, body.top_logprobs)
+            logprobs = self._writer.for_chat(output.token_ids, output.logprobs, body.top_logprobs)
         if body.stream:
             return {"delta": content, "logprobs": logprobs}
         return {"message": _ROLE | content, "logprobs": logprobs}
@@ -127,26 +153,34 @@ class Answer:
         self,
         body: CompletionBody,
         index: int,
-        output: CompletionOutput,
+        output: _Unsent,
         result: RequestOutput,
         is_first: bool,
     ) -> Json:
         writer, prompt = self._writer, result.prompt_token_ids
-        echoes, echo = body.echo and is_first, ""
-        if echoes:
-            echo = writer.tokenizer.decode(prompt) if result.prompt is None else result.prompt
+        echoes = body.echo and is_first
+        echo, echo_offsets = self._echo(body, result) if echoes else ("", [])
         if body.logprobs is None:
             return {"text": echo + output.text, "logprobs": None}
 
         if is_first:
             self._cursors[index] = _TextCursor(Detokenizer(writer.tokenizer, prompt), len(echo))
         tokens, offsets = output.token_ids, self._cursors[index].advance(output.token_ids)
-        positions: list[Any] = output.logprobs or []
+        positions: list[Any] = output.logprobs
         if echoes:
-            tokens, offsets = prompt + tokens, writer.prompt_offsets(prompt, echo) + offsets
+            tokens, offsets = prompt + tokens, echo_offsets + offsets
             positions = [*(result.prompt_logprobs or ()), *positions]
         logprobs = writer.for_completion(tokens, positions, offsets, body.logprobs)
         return {"text": echo + output.text, "logprobs": logprobs}
+
+    def _echo(self, body: CompletionBody, result: RequestOutput) -> tuple[str, list[int]]:
+        """Returns a prompt's text and where its tokens start, worked out once for its samples."""
+        if result.request_id not in self._echoes:
+            writer, prompt = self._writer, result.prompt_token_ids
+            text = writer.tokenizer.decode(prompt) if result.prompt is None else result.prompt
+            offsets = [] if body.logprobs is None else writer.prompt_offsets(prompt, text)
+            self._echoes[result.request_id] = text, offsets
+        return self._echoes[result.request_id]
 
 
 @dataclasses.dataclass
@@ -162,14 +196,3 @@ class _TextCursor:
             offsets.append(self.length)
             self.length += len(self.detokenizer.push(token))
         return offsets
-
-
-def _joined(outputs: list[CompletionOutput]) -> CompletionOutput:
-    if len(outputs) == 1:
-        return outputs[0]
-    return dataclasses.replace(
-        outputs[-1],
-        text="".join(output.text for output in outputs),
-        token_ids=[token for output in outputs for token in output.token_ids],
-        logprobs=[position for output in outputs for position in output.logprobs or ()],
-    )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import math
 import threading
@@ -22,6 +23,9 @@ logger = logging.getLogger("specstep.server")
 
 _IDLE_SECONDS = 0.1
 _MIN_STEP_TIMEOUT = 30.0
+# A job's parts are read this many at a time at most, and this often even if it does not stream:
+# millions of them would hold up the event loop, and the garbage collector everyone.
+_PARTS_AT_ONCE = 32
 
 
 class Engine:
@@ -103,10 +107,13 @@ class Engine:
             while unfinished:
                 await has_news.wait()
                 has_news.clear()
-                parts = [part for job in order.jobs for part in job.take_parts()]
+                unread = (itertools.islice(job.take_parts(), _PARTS_AT_ONCE) for job in order.jobs)
+                parts = list(itertools.chain.from_iterable(unread))
                 self._check_parts(parts)
                 unfinished -= sum(part.finished for part in parts)
                 yield parts
+                if any(job.has_parts() for job in order.jobs):
+                    wake()
         finally:
             self._wakers.discard(wake)
             self._driver.abort(order.jobs)
@@ -137,13 +144,13 @@ class Engine:
     def _observer(
         self, job: Job, arrival: float, wake: Callable[[], None], streams: bool
     ) -> Callable[[], None]:
-        timer = JobTimer(self._metrics, job, arrival)
+        timer, counter = JobTimer(self._metrics, job, arrival), itertools.count(1)
 
         def on_part() -> None:
             timer.update()
             if job.is_finished:
                 job.on_part = None  # Or the two would wait for the cycle collector.
-            if streams or job.is_finished:
+            if streams or job.is_finished or next(counter) % _PARTS_AT_ONCE == 0:
                 wake()
 
         return on_part

@@ -7,19 +7,22 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import pydantic_core
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from specstep.llm import LLM
+from specstep.server import sizes
 from specstep.server.answers import Answer
 from specstep.server.engine import Engine
 from specstep.server.errors import ApiError
-from specstep.server.limits import MAX_HELD_BODIES, Limits
+from specstep.server.limits import MAX_HELD_BODIES, Bounds, Limits
 from specstep.server.logprobs import LogprobWriter
 from specstep.server.metrics import Metrics
-from specstep.server.order import Body, Order, make_order
+from specstep.server.order import Order, make_order
+from specstep.server.protocol import Body
+from specstep.server.reading import read_object
+from specstep.server.writing import DONE, to_events, to_json
 
 T = TypeVar("T")
 
@@ -66,6 +69,12 @@ class Service:
         self.logprob_writer = LogprobWriter(llm)
         places = executor.scheduler.limits.max_batch_size + limits.max_queue
         self.places = Allowance(places, "the queue is full")
+        self.bounds = Bounds(
+            vocab_size=executor.engine.vocab_size,
+            max_seq_len=llm.max_seq_len,
+            num_places=places,
+            max_body_bytes=limits.max_body_bytes,
+        )
         memory = MAX_HELD_BODIES * limits.max_body_bytes
         self.body_bytes = Allowance(memory, "the server holds too many large requests")
         self.workers = ThreadPoolExecutor(_WORKERS, "specstep-worker")
@@ -107,7 +116,7 @@ class Exchange(Response):
             if not self._has_begun:
                 raise
             with contextlib.suppress(ClientDisconnect):
-                await self._write(_event(error.body()) + _DONE, is_last=True)
+                await self._write(to_events([error.body()]) + DONE, is_last=True)
         finally:
             service.metrics.count_response(status)
 
@@ -128,18 +137,20 @@ class Exchange(Response):
             raise ApiError(408, f"the body took over {limits.client_timeout:g} s") from None
         return bytes(body)
 
-    def _prepare(self, data: bytes) -> Order:
-        body = self._body_type.parse(data)
+    def _parse(self, data: bytes) -> Body:
+        bounds = self._service.bounds
+        fields = read_object(data, bounds)
+        sizes.check_lengths(fields, bounds)
+        body = self._body_type.read(fields)
         self._service.check_model(body.model)
-        return make_order(self._service.llm, body)
+        sizes.check_options(body, bounds)
+        return body
 
     async def _answer(self, data: bytes) -> None:
         service = self._service
-        order = await service.in_worker(self._prepare, data)
-        if order.num_choices > service.places.total:
-            message = f"this server runs and queues at most {service.places.total} choices"
-            raise ApiError(400, message, param="n")
-        self._held.enter_context(service.places.hold(order.num_choices - 1))
+        body = await service.in_worker(self._parse, data)
+        self._held.enter_context(service.places.hold(body.num_choices - 1))
+        order = await service.in_worker(make_order, service.llm, body, service.bounds)
         answer = Answer(order, service.model, service.logprob_writer)
         if order.body.stream:
             await self._begin(answer, {"content-type": "text/event-stream; charset=utf-8"})
@@ -152,7 +163,7 @@ class Exchange(Response):
 
         if order.body.stream:
             has_usage = order.body.stream_options.include_usage
-            end = (_event(answer.usage_chunk()) if has_usage else b"") + _DONE
+            end = to_events([answer.usage_chunk()] if has_usage else []) + DONE
         else:
             end = await self._render(_whole, answer)
             length = str(len(end))
@@ -179,6 +190,8 @@ class Exchange(Response):
             has_more = end < len(data) or not is_last
             message = {"type": "http.response.body", "body": data[start:end], "more_body": has_more}
             await self._deliver(message)
+            if end < len(data):
+                await asyncio.sleep(0)  # Sending yields only to a client that falls behind.
 
     async def _deliver(self, message: Message) -> None:
         try:
@@ -201,17 +214,9 @@ async def _unless_client_leaves(work: Any, receive: Receive) -> None:
         await asyncio.wait((working, leaving))
 
 
-_DONE = b"data: [DONE]\n\n"
-
-
-def _event(value: Any) -> bytes:
-    # In ASCII, since some clients also split a stream's lines at U+2028 and U+0085.
-    return b"data: " + pydantic_core.to_json(value, ensure_ascii=True) + b"\n\n"
-
-
 def _new_events(answer: Answer) -> bytes:
-    return b"".join(map(_event, answer.chunks()))
+    return to_events(answer.chunks(), is_long=answer.is_slow_to_write)
 
 
 def _whole(answer: Answer) -> bytes:
-    return pydantic_core.to_json(answer.whole())
+    return to_json(answer.whole(), is_long=answer.is_slow_to_write)

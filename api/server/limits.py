@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 
 MAX_JSON_DEPTH = 128
+# In one body. A larger limit on its bytes raises both.
+MAX_JSON_VALUES = 2**21
+MAX_JSON_COMPOUNDS = 2**17
+# Of a client's name for something, when an error quotes it.
+MAX_NAME_CHARACTERS = 100
 MAX_SAMPLES = 128
 MAX_CHOICES = 256
 MAX_MESSAGES = 8192
@@ -37,3 +42,40 @@ class Limits:
     max_queue: int
     client_timeout: float
     step_timeout: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bounds:
+    """The limits on one request that depend on the model or on flags.
+
+    Attributes:
+        vocab_size: The number of token ids.
+        max_seq_len: The context limit.
+        num_places: The choices that may run and wait.
+        max_body_bytes: See `Limits`.
+    """
+
+    vocab_size: int
+    max_seq_len: int
+    num_places: int
+    max_body_bytes: int
+
+    @property
+    def max_values(self) -> int:
+        """The most values of any kind in a body."""
+        return max(MAX_JSON_VALUES, self.max_body_bytes // 4)
+
+    @property
+    def max_compounds(self) -> int:
+        """The most strings, arrays and objects in a body. A `logit_bias` may name every token."""
+        return max(MAX_JSON_COMPOUNDS, self.max_body_bytes // 64) + self.vocab_size
+
+    @property
+    def rules(self) -> dict[str, str]:
+        """In words, the limits on the fields that are most often too large."""
+        return {
+            "prompt": f"the number of prompts times n must be from 1 to {MAX_CHOICES}, and each "
+            f"must fit the context limit of {self.max_seq_len} tokens",
+            "logit_bias": f"logit_bias may name at most the vocabulary's {self.vocab_size} ids",
+            "messages": f"there may be at most {MAX_MESSAGES} messages",
+        }

@@ -1,7 +1,8 @@
 """Log-probabilities in the forms of OpenAI's two routes."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from specstep.core.errors import RequestError
@@ -14,10 +15,15 @@ _LOWEST = -9999.0
 
 
 class LogprobWriter:
-    """Spells one model's tokens and their log-probabilities."""
+    """Spells one model's tokens and their log-probabilities.
+
+    Whatever has an item for each token is an iterator, which `writing` encodes in batches.
+    """
 
     def __init__(self, llm: LLM) -> None:
         self.tokenizer = llm.tokenizer
+        self.text = functools.cache(self._text)
+        self._bytes = functools.cache(self._read_bytes)
         self._vocabulary = None
         # It knows the bytes of a token that is only part of a character.
         with contextlib.suppress(RequestError):
@@ -27,11 +33,11 @@ class LogprobWriter:
         self, tokens: Sequence[int], positions: Sequence[TokenLogprobs], num_top: int
     ) -> dict[str, Any]:
         """Returns a chat choice's `logprobs`."""
-        content = [
+        content = (
             self._entry(token, position[token])
             | {"top_logprobs": [self._entry(*item) for item in _ranked(position)[:num_top]]}
             for token, position in zip(tokens, positions, strict=True)
-        ]
+        )
         return {"content": content, "refusal": None}
 
     def for_completion(
@@ -42,19 +48,21 @@ class LogprobWriter:
         num_top: int,
     ) -> dict[str, Any]:
         """Returns a completion's `logprobs`. The top ones always include the token itself."""
-        pairs = list(zip(tokens, positions, strict=True))
+        pairs = functools.partial(zip, tokens, positions, strict=True)
         return {
-            "tokens": [self.text(token) for token in tokens],
-            "token_logprobs": [position and _finite(position[token]) for token, position in pairs],
-            "top_logprobs": [
-                position and self._top(token, position, num_top) for token, position in pairs
-            ],
-            "text_offset": offsets,
+            "tokens": map(self.text, tokens),
+            "token_logprobs": (
+                position and _finite(position[token]) for token, position in pairs()
+            ),
+            "top_logprobs": (
+                position and self._top(token, position, num_top) for token, position in pairs()
+            ),
+            "text_offset": iter(offsets),
         }
 
-    def by_token_id(self, positions: Sequence[TokenLogprobs | None]) -> list[Any]:
+    def by_token_id(self, positions: Sequence[TokenLogprobs | None]) -> Iterator[Any]:
         """Returns `prompt_logprobs` as vLLM does."""
-        return [
+        return (
             position
             and {
                 token: {
@@ -65,7 +73,7 @@ class LogprobWriter:
                 for token, entry in position.items()
             }
             for position in positions
-        ]
+        )
 
     def prompt_offsets(self, tokens: Sequence[int], text: str) -> list[int]:
         """Finds where each token of a prompt starts in its text."""
@@ -79,7 +87,7 @@ class LogprobWriter:
             length += len(piece)
         return offsets
 
-    def text(self, token: int) -> str:
+    def _text(self, token: int) -> str:
         """Returns a token's text, or spells its bytes if they are not whole characters."""
         data = self._bytes(token)
         try:
@@ -87,7 +95,7 @@ class LogprobWriter:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _bytes(self, token: int) -> bytes:
+    def _read_bytes(self, token: int) -> bytes:
         if self._vocabulary is None:
             return self.tokenizer.decode([token]).encode()
         return self._vocabulary.decode_bytes([token])

@@ -1,5 +1,6 @@
 """Turns a request's body into jobs for the engine."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,9 @@ from specstep.from_json import read_bias, read_content, read_guide
 from specstep.job import Job
 from specstep.llm import LLM
 from specstep.prompts import Prompt
-from specstep.server import limits
+from specstep.server import limits, sizes
 from specstep.server.errors import ApiError
-from specstep.server.protocol import ChatBody, CompletionBody
-
-Body = ChatBody | CompletionBody
+from specstep.server.protocol import Body, ChatBody, CompletionBody
 
 _SAME_IN_THE_LIBRARY = (
     "n temperature top_p top_k min_p seed presence_penalty frequency_penalty repetition_penalty "
@@ -32,35 +31,38 @@ class Order:
     body: Body
     jobs: list[Job]
 
-    @property
-    def num_choices(self) -> int:
-        """The number of sequences to generate."""
-        return len(self.jobs) * self.body.n
 
-
-def make_order(llm: LLM, body: Body) -> Order:
+def make_order(llm: LLM, body: Body, bounds: limits.Bounds) -> Order:
     """Tokenises the prompts and compiles any grammar. It may be slow, and raises `ApiError`."""
+    if body.best_of not in (None, 1, body.n):
+        raise _unsupported("best_of", "other than 1 or n is not supported")
     try:
-        prompts = _prompts(llm, body)
-        if not 1 <= len(prompts) * body.n <= limits.MAX_CHOICES:
-            message = f"the number of prompts times n must be from 1 to {limits.MAX_CHOICES}"
-            raise ApiError(400, message, param="prompt")
         params = _sampling_params(llm, body)
-        _check_bias_and_bad_words(params, len(prompts) * body.n)
-        create = llm._builder.create
-        jobs = [create(one, params, streams=True, cache_salt=body.cache_salt) for one in prompts]
+        jobs = _jobs(llm, _prompts(llm, body), params, body.cache_salt, bounds)
     except ValueError as error:
         code = "context_length_exceeded" if "context limit" in str(error) else None
         raise ApiError(400, str(error), code=code) from None
-    _check_logprob_entries(jobs, params, llm.max_seq_len)
     return Order(body, jobs)
+
+
+def _jobs(
+    llm: LLM, prompts: list[Prompt], params: SamplingParams, salt: str | None, bounds: limits.Bounds
+) -> list[Job]:
+    """Starts with the prompts most likely to be refused: empty ones, and then the longest."""
+    # A text's length is known only once it is tokenised.
+    lengths = [None if isinstance(prompt, str) else len(prompt) for prompt in prompts]
+    sizes.check_logprob_entries(lengths, params, bounds)
+    jobs = {}
+    for place in sorted(range(len(prompts)), key=lambda i: (bool(prompts[i]), -len(prompts[i]))):
+        jobs[place] = llm._builder.create(prompts[place], params, streams=True, cache_salt=salt)
+        lengths[place] = len(jobs[place].submission.token_ids)
+        sizes.check_logprob_entries(lengths, params, bounds)
+    return [jobs[place] for place in range(len(prompts))]
 
 
 def _prompts(llm: LLM, body: Body) -> list[Prompt]:
     if isinstance(body, CompletionBody):
-        prompt: Any = body.prompt
-        is_single = isinstance(prompt, str) or (prompt and isinstance(prompt[0], int))
-        return [prompt] if is_single else prompt
+        return body.prompts
     conversation = [
         {
             "role": "system" if message.role == "developer" else message.role,
@@ -68,7 +70,22 @@ def _prompts(llm: LLM, body: Body) -> list[Prompt]:
         }
         for message in body.messages
     ]
-    return [llm.encode_chat(conversation)]
+    if body.reasoning_effort not in (None, "none"):
+        raise _unsupported("reasoning_effort", 'other than "none" is not supported')
+    prompt = llm.encode_chat(conversation)
+    if body.reasoning_effort and _reasons(llm.tokenizer, prompt):
+        raise _unsupported("reasoning_effort", "is not supported for a model that reasons")
+    return [prompt]
+
+
+def _reasons(tokenizer: Any, prompt: list[int]) -> bool:
+    """Says whether the template has a switch for reasoning, or has opened the answer with it."""
+    has_switch = re.search("enable_thinking|reasoning_effort", str(tokenizer.chat_template))
+    return bool(has_switch) or tokenizer.decode(prompt[-8:]).rstrip().endswith("<think>")
+
+
+def _unsupported(name: str, words: str) -> ApiError:
+    return ApiError(400, f"{name!r} {words}", param=name, code="unsupported_parameter")
 
 
 def _sampling_params(llm: LLM, body: Body) -> SamplingParams:
@@ -84,7 +101,7 @@ def _sampling_params(llm: LLM, body: Body) -> SamplingParams:
         if body.echo and logprobs is not None:
             prompt_logprobs = max(logprobs, prompt_logprobs or 0)
     stop = [body.stop] if isinstance(body.stop, str) else body.stop
-    return SamplingParams(
+    params = SamplingParams(
         **options,
         # The pass that scores a prompt always gives a token, which the answer then leaves out.
         max_tokens=1 if max_tokens == 0 else max_tokens,
@@ -97,6 +114,10 @@ def _sampling_params(llm: LLM, body: Body) -> SamplingParams:
         prediction=_prediction(llm, body),
         guided_decoding=_guide(body),
     )
+    if max((params.logit_bias or {}).values(), default=0) > limits.MAX_BIAS:
+        message = f"each value of logit_bias must be at most {limits.MAX_BIAS}"
+        raise ApiError(400, message, param="logit_bias")
+    return params
 
 
 def _bias(body: Body) -> dict[int, float]:
@@ -134,35 +155,3 @@ def _guide(body: Body) -> GuidedDecodingParams | None:
         message = "set only one of response_format, structured_outputs and the guided_ fields"
         raise ApiError(400, message)
     return guides[0] if guides else None
-
-
-def _check_bias_and_bad_words(params: SamplingParams, num_choices: int) -> None:
-    if max((params.logit_bias or {}).values(), default=0) > limits.MAX_BIAS:
-        message = f"each value of logit_bias must be at most {limits.MAX_BIAS}"
-        raise ApiError(400, message, param="logit_bias")
-    if num_choices * sum(map(len, params.bad_words or ())) > limits.MAX_BAD_WORD_CHARACTERS:
-        message = (
-            "the characters of bad_words times the number of choices must be at most "
-            f"{limits.MAX_BAD_WORD_CHARACTERS}"
-        )
-        raise ApiError(400, message, param="bad_words")
-
-
-def _check_logprob_entries(jobs: list[Job], params: SamplingParams, max_seq_len: int) -> None:
-    """Bounds what many choices may collect. One choice is bounded by the context."""
-    if len(jobs) * params.n == 1:
-        return
-    entries = 0
-    for job in jobs:
-        length = len(job.submission.token_ids)
-        if params.logprobs is not None:
-            room = min(params.max_tokens or max_seq_len, max_seq_len - length)
-            entries += params.n * room * (params.logprobs + 1)
-        if params.prompt_logprobs is not None:
-            entries += params.n * length * (params.prompt_logprobs + 1)
-    if entries > limits.MAX_LOGPROB_ENTRIES:
-        message = (
-            f"the answer could hold {entries} logprobs, and the limit is "
-            f"{limits.MAX_LOGPROB_ENTRIES}; lower n, max_tokens or logprobs"
-        )
-        raise ApiError(400, message, param="logprobs")

@@ -1,13 +1,12 @@
 """The bodies of requests: OpenAI's fields, ours, and those that are refused by name."""
 
+import functools
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from specstep.core.sampling_params import MAX_DRAFT_LEN
-from specstep.grammar import is_nested_deeper
 from specstep.server import limits
 from specstep.server.errors import ApiError
 
@@ -21,7 +20,8 @@ Penalty = Annotated[float, Field(ge=-limits.MAX_PENALTY, le=limits.MAX_PENALTY)]
 Schema = dict[str, Any]
 
 _ANY = None
-_MAX_NAME_CHARACTERS = 100
+# llama-server's clients send it for a random seed, and for no limit on tokens.
+_UNSET = -1
 
 
 class _Object(BaseModel):
@@ -37,22 +37,27 @@ class _Object(BaseModel):
     def _refuse_other_fields(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known = _field_names(cls)
         given = {name: value for name, value in data.items() if value is not None}
         for name in (name for name in given if name not in known):
             values = cls.harmless.get(name, ())
             if values is not _ANY and given[name] not in values:
-                name = name[:_MAX_NAME_CHARACTERS]
+                name = name[: limits.MAX_NAME_CHARACTERS]
                 other = f" other than {' or '.join(map(json.dumps, values))}" if values else ""
                 message = f"{name!r}{other} is not supported"
                 raise ApiError(400, message, param=name, code="unsupported_parameter")
         return given
 
 
+@functools.cache
+def _field_names(model: type[BaseModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
+
+
 class TextPart(_Object):
     """One part of a message. Only text is supported."""
 
-    harmless = {"cache_control": _ANY}
+    harmless = {"cache_control": _ANY, "prompt_cache_breakpoint": _ANY}
 
     type: Literal["text"]
     text: str
@@ -61,7 +66,11 @@ class TextPart(_Object):
 class Message(_Object):
     """One turn of a conversation."""
 
-    harmless = {"tool_calls": ([],), "annotations": _ANY, "parsed": _ANY, "refusal": ("",)}
+    harmless = {
+        **dict.fromkeys(("annotations", "parsed", "cache_control"), _ANY),
+        **dict.fromkeys(("refusal", "reasoning", "reasoning_content"), ("",)),
+        "tool_calls": ([],),
+    }
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str | List[TextPart]
@@ -102,7 +111,7 @@ class Guide(_Object):
 class StreamOptions(_Object):
     """When a stream reports its usage: in a last chunk, or also in every other."""
 
-    harmless = {"include_obfuscation": (False,)}
+    harmless = {"include_obfuscation": (False, True)}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -112,26 +121,34 @@ class GenerationBody(_Object):
     """The fields that both routes take."""
 
     harmless = {
+        # Labels, and hints for a cache, which changes no answer.
         **dict.fromkeys(("user", "metadata", "safety_identifier", "prompt_cache_key"), _ANY),
-        "best_of": (1,),
+        **dict.fromkeys(("prompt_cache_retention", "prompt_cache_options", "cache_prompt"), _ANY),
         "store": (False,),
         "service_tier": ("auto", "default"),
+        # vLLM's defaults.
         "use_beam_search": (False,),
         "length_penalty": (1,),
         "skip_special_tokens": (True,),
         "spaces_between_special_tokens": (True,),
         "include_stop_str_in_output": (False,),
         "priority": (0,),
-        "cache_prompt": (True,),
+        "return_tokens_as_token_ids": (False,),
+        # llama-server's samplers, switched off.
+        **dict.fromkeys(("typical_p", "repeat_penalty"), (1,)),
+        **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability"), (0,)),
+        **dict.fromkeys(("n_probs", "min_keep"), (0,)),
+        "id_slot": (_UNSET,),
     }
 
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=limits.MAX_SAMPLES)
+    best_of: int | None = Field(None, description="Only 1 or `n`, which choose nothing.")
     temperature: float = Field(1.0, ge=0)
     top_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = None
+    seed: int | None = Field(None, description="-1 is random, like `null`.")
     stop: ShortText | Annotated[List[ShortText], Field(max_length=limits.MAX_STOP_STRINGS)] = []
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
@@ -158,20 +175,16 @@ class GenerationBody(_Object):
     cache_salt: ShortText | None = None
     return_token_ids: bool = False
 
+    @property
+    def num_choices(self) -> int:
+        """The number of sequences to generate."""
+        return self.n
+
     @classmethod
-    def parse(cls, body: bytes) -> Self:
-        """Reads a body, or raises an `ApiError` that names the first field at fault."""
-        try:
-            data = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
-            is_too_deep = is_nested_deeper(data, limits.MAX_JSON_DEPTH)
-        except ValueError as error:
-            is_too_deep = "recursion limit" in str(error)
-            if not is_too_deep:
-                raise ApiError(400, f"the body is not valid JSON: {error}") from None
-        if is_too_deep:
-            raise ApiError(400, f"the body is nested more than {limits.MAX_JSON_DEPTH} levels deep")
-        if not isinstance(data, dict):
-            raise ApiError(400, "the body must be a JSON object")
+    def read(cls, data: dict[str, Any]) -> Self:
+        """Checks a body's fields, or raises an `ApiError` that names the first one at fault."""
+        unset = (name for name in ("seed", "max_tokens") if data.get(name) == _UNSET)
+        data = data | dict.fromkeys(unset)
         try:
             return cls.model_validate(data)
         except ValidationError as error:
@@ -187,6 +200,16 @@ class CompletionBody(GenerationBody):
     max_tokens: int | None = Field(16, ge=0, description="`null` runs to the context limit.")
     logprobs: TopCount | None = None
     echo: bool = False
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Each prompt, as text or as token ids."""
+        return as_prompts(self.prompt)
+
+    @property
+    def num_choices(self) -> int:
+        """The number of sequences to generate."""
+        return self.n * len(self.prompts)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -207,6 +230,8 @@ class ChatBody(GenerationBody):
         "function_call": ("none", "auto"),
         "parallel_tool_calls": _ANY,
         "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "include_reasoning": (True,),
         "echo": (False,),
         "add_generation_prompt": (True,),
         "continue_final_message": (False,),
@@ -219,6 +244,18 @@ class ChatBody(GenerationBody):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: TopCount = 0
+    reasoning_effort: str | None = Field(
+        None, description='Only "none", and only for a model that does not reason.'
+    )
+
+
+Body = ChatBody | CompletionBody
+
+
+def as_prompts(prompt: Any) -> list[Any]:
+    """Returns the value of `prompt`, checked or not, as a list of prompts."""
+    is_several = isinstance(prompt, list) and (not prompt or isinstance(prompt[0], str | list))
+    return prompt if is_several else [prompt]
 
 
 def _describe(error: ValidationError) -> ApiError:

@@ -5,6 +5,7 @@ import gc
 import resource
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -25,6 +26,9 @@ _LINGER_SECONDS = 2.0
 _KEEP_ALIVE_SECONDS = 75
 # The usual limit of 1,024 would run out before the queue is full.
 _OPEN_FILES = 65536
+# A step gives up the interpreter's lock at each of its hundreds of tensor operations, and while a
+# worker parses or writes it waits this long to get it back. The usual 5 ms make that seconds.
+_SWITCH_SECONDS = 0.0002
 
 
 def serve(
@@ -44,6 +48,7 @@ def serve(
         SpecstepError: The engine or the HTTP server has died.
     """
     _allow_more_open_files()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     connection: Any = partial(Connection, client_timeout=service.limits.client_timeout)
     config = uvicorn.Config(
         create_app(service, access),
