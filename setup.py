@@ -7,7 +7,7 @@ from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CompileError
+from setuptools.errors import BaseError, CCompilerError, CompileError
 
 LAYERS = ("executor", "drafter", "sampler", "models", "ops", "core")
 FOLDERS = {"specstep": "api", **{f"specstep.{layer}": layer for layer in LAYERS}}
@@ -74,7 +74,19 @@ class BuildInTurn(build_ext):
         super().build_extensions()
 
     def build_extension(self, ext: Extension) -> None:
-        """Builds a library, without the opt-in paths if the assembler lacks their instructions."""
+        """Builds a library, without the opt-in paths if the assembler lacks their instructions.
+
+        A library that fails to build is deleted, since the old one would not fit the new code.
+        """
+        try:
+            self._build_with_or_without_opt_in(ext)
+        except (BaseError, CCompilerError):
+            name = Path(self.get_ext_filename(ext.name))
+            for old in (Path(self.build_lib) / name, SOURCES.parent / name.name):
+                old.unlink(missing_ok=True)
+            raise
+
+    def _build_with_or_without_opt_in(self, ext: Extension) -> None:
         try:
             super().build_extension(ext)
         except CompileError:

@@ -44,7 +44,11 @@ def assemble(
         check_models: Is given the target and the draft before their weights are loaded.
     """
     device = settings.resolve_device()
-    open_checkpoint = partial(open_model, trust_remote_code=settings.trust_remote_code)
+    if device.type == "cuda" and device.index is None:  # Each thread has its own current GPU.
+        device = torch.device("cuda", torch.cuda.current_device())
+    open_checkpoint = partial(
+        open_model, trust_remote_code=settings.trust_remote_code, communicator=communicator
+    )
     target = open_checkpoint(
         settings.model, tokenizer=settings.tokenizer, revision=settings.revision
     )

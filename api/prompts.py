@@ -4,6 +4,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from specstep.chat import ChatEncoder
 from specstep.core.errors import RequestError
 from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import SamplingParams
@@ -35,6 +36,7 @@ class JobBuilder:
         self._executor = executor
         self._shares_prefixes = shares_prefixes
         self.grammars = GrammarCompiler(checkpoint.tokenizer, checkpoint.eos_token_ids)
+        self._chat: ChatEncoder | None = None
         self._next_id = 0
         self._id_lock = threading.Lock()
 
@@ -63,7 +65,8 @@ class JobBuilder:
         if text is None:
             token_ids = list(check_token_ids("the prompt", prompt))
         else:
-            token_ids = self._encode(text, add_special_tokens=True)
+            text = self._check_text(text)
+            token_ids = self._tokenizer().encode(text, add_special_tokens=True, verbose=False)
         with self._id_lock:
             request_id, self._next_id = self._next_id, self._next_id + params.n
         group = beside.submission.group if beside else request_id
@@ -96,29 +99,27 @@ class JobBuilder:
     def encode_chat(self, conversation: Conversation) -> list[int]:
         """Applies the chat template, ending where the assistant is to speak."""
         messages = read_conversation(conversation)
-        tokenizer = self._tokenizer()
-        if not tokenizer.chat_template:
+        if not self._tokenizer().chat_template:
             raise RequestError(f"{self._checkpoint.name} has no chat template; send plain prompts")
-        try:
-            text = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # A template is a program, and raises what it likes.
-            raise RequestError(f"the chat template refused the conversation: {error}") from error
-        return self._encode(text, add_special_tokens=False)
+        chat = self._chat
+        if chat is None or not chat.is_current():
+            chat = self._chat = ChatEncoder(self._tokenizer())
+        self._check_length(sum(len(message["content"]) for message in messages))
+        return chat.encode(self._check_text(chat.render(messages)))
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        limit = self._executor.max_seq_len
+    def _check_text(self, text: str) -> str:
         if not text:
             raise RequestError("the prompt is empty")
-        if len(text) > limit * _MAX_CHARACTERS_PER_TOKEN:
+        self._check_length(len(text))
+        return check_text("the prompt", text)
+
+    def _check_length(self, characters: int) -> None:
+        limit = self._executor.max_seq_len
+        if characters > limit * _MAX_CHARACTERS_PER_TOKEN:
             raise RequestError(
-                f"the prompt has {len(text)} characters, too many for the context limit of "
+                f"the prompt has {characters} characters, too many for the context limit of "
                 f"{limit} tokens"
             )
-        return self._tokenizer().encode(
-            check_text("the prompt", text), add_special_tokens=add_special_tokens, verbose=False
-        )
 
     def _tokenizer(self) -> Any:
         if self._checkpoint.tokenizer is None:

@@ -5,6 +5,9 @@ import os
 import stat
 import sys
 import time
+from collections.abc import Iterable
+
+from specstep.core.errors import RankError
 
 # The rank and the size, as Open MPI, MPICH and its relatives, and Slurm with PMIx name them.
 _VARIABLES = (
@@ -12,18 +15,41 @@ _VARIABLES = (
     ("PMI_RANK", "PMI_SIZE"),
     ("PMIX_RANK", "SLURM_STEP_NUM_TASKS"),
 )
+# The same for launchers that start copies without MPI, so that these cannot join each other.
+_COPY_VARIABLES = {
+    "torchrun": ("LOCAL_RANK", "WORLD_SIZE"),
+    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+}
 # How much later than another rank 0 may come to the same error.
 _LAG_SECONDS = 3
 
 
 def launched_rank() -> int:
     """Returns this process's rank; 0 without a launcher."""
-    return _place()[0]
+    return (_place(_VARIABLES) or (0, 1))[0]
 
 
 def launched_size() -> int:
     """Counts the processes that the launcher started; 1 without a launcher."""
-    return _place()[1]
+    return (_place(_VARIABLES) or (0, 1))[1]
+
+
+def refuse_copies(tensor_parallel_size: int | None) -> None:
+    """Raises `RankError` in one of several copies that would each do the whole job.
+
+    A size of 1 says that each is meant to work alone.
+    """
+    if tensor_parallel_size == 1 or _place(_VARIABLES):
+        return
+    for launcher, names in _COPY_VARIABLES.items():
+        _, size = _place([names]) or (0, 1)
+        if size > 1:
+            raise RankError(
+                f"{launcher} has started {size} copies without MPI, and each would do the whole "
+                f"job. To split one model, use mpirun -n {size}, srun --mpi=pmix, or one process "
+                f"with tensor_parallel_size={size}. To let each copy work alone, set "
+                "tensor_parallel_size=1"
+            )
 
 
 def leaves_error_to_rank_0() -> bool:
@@ -67,9 +93,9 @@ def _has_started_mpi() -> bool:
     return bool(mpi and mpi.Is_initialized())
 
 
-def _place() -> tuple[int, int]:
-    for names in _VARIABLES:
+def _place(variables: Iterable[tuple[str, str]]) -> tuple[int, int] | None:
+    for names in variables:
         rank, size = (os.environ.get(name, "") for name in names)
         if rank.isdecimal() and size.isdecimal():
             return int(rank), int(size)
-    return 0, 1
+    return None

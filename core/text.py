@@ -1,8 +1,9 @@
 """Turns output tokens into text as they come, and finds stop strings in it."""
 
 import copy
+from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 _REPLACEMENT = "\ufffd"
 _MAX_CHARACTER_BYTES = 4
@@ -29,14 +30,20 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._length: int
         self._num_given: int
-        last = list(context[-1:])
-        self._restart([] if _REPLACEMENT in self._decode(last) else last)
+        last = next(([token] for token in reversed(context) if self.has_text(token)), [])
+        if _REPLACEMENT in self._decode(last):  # It is part of a character; any whole one will do.
+            last = list(tokenizer.encode("a", add_special_tokens=False))
+        self._restart(last)
+
+    def has_text(self, token: int) -> bool:
+        """Says whether it is no special token. One is too few to tell: a first space is dropped."""
+        return bool(self._decode([token, token]))
 
     def push(self, token: int) -> str:
         """Adds a token and returns the text that it settles."""
         self._window.append(token)
         text = self._decode(self._window)
-        if len(text) == self._length and not self._decode([token, token]):
+        if len(text) == self._length and not self.has_text(token):
             self._window.pop()  # A special token has no text, and is no context for the next.
             return ""
         self._length = len(text)
@@ -74,8 +81,15 @@ class Detokenizer:
         return self._tokenizer.decode(tokens, skip_special_tokens=True) if tokens else ""
 
 
+class _Special(NamedTuple):
+    place: int
+    name: str
+
+
 class OutputText:
     """An output's text, less any end that could still turn out to begin a stop string.
+
+    Special tokens have no text, but a stop string that spells one in full matches it.
 
     Attributes:
         pieces: The text that is safe to show: one piece for each token, often empty.
@@ -83,27 +97,35 @@ class OutputText:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self.pieces: list[str] = []
+        self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt)
         self._stops = stops
         self._held = ""
+        self._specials: tuple[_Special, ...] = ()  # Those within the held text that stops spell.
 
     def push(self, token: int, *, may_stop: bool) -> str | None:
         """Adds a token. Returns the stop string that it completes, if any, and ends the text."""
-        text = self._held + self._detokenizer.push(token)
-        matches = [
-            (index, stop)
-            for stop in (self._stops if may_stop else ())
-            if (index := text.find(stop, max(len(self._held) - len(stop) + 1, 0))) >= 0
-        ]
-        if matches:
+        new = self._detokenizer.push(token)
+        text, specials = self._held + new, self._specials
+        matches, cut = _search(text, len(new), self._stops)
+        if not new and (new := self._spelling(token)):
+            specials += (_Special(len(text), new),)
+        if specials:
+            stops = [stop for stop in self._stops if any(each.name in stop for each in specials)]
+            spelt, places, starts = _spell_out(text, specials)
+            more, start = _search(spelt, len(new), stops)
+            matches += [(places[index], stop) for index, stop in more]
+            cut = min(cut, places[start])
+            specials = specials[bisect_left(starts, start) :]
+        if matches and may_stop:
             index, stop = min(matches)
             self.pieces.append(text[:index])
-            self._held = ""
+            self._held, self._specials = "", ()
             self._detokenizer.flush()
             return stop
-        cut = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
         self.pieces.append(text[:cut])
         self._held = text[cut:]
+        self._specials = tuple(_Special(place - cut, name) for place, name in specials)
         return None
 
     def fork(self) -> "OutputText":
@@ -116,6 +138,37 @@ class OutputText:
         """Releases what was held back, as one more piece."""
         self.pieces.append(self._held + self._detokenizer.flush())
         self._held = ""
+
+    def _spelling(self, token: int) -> str:
+        """Returns a special token's name if a stop string holds it, and otherwise nothing."""
+        if not self._stops or self._detokenizer.has_text(token):
+            return ""
+        name = self._tokenizer.decode([token], skip_special_tokens=False)
+        return name if any(name in stop for stop in self._stops) else ""
+
+
+def _search(text: str, num_new: int, stops: Sequence[str]) -> tuple[list[tuple[int, str]], int]:
+    """Finds the stops that end in the new characters, and where one may yet turn out to start."""
+    matches = [
+        (index, stop)
+        for stop in stops
+        if (index := text.find(stop, max(len(text) - num_new - len(stop) + 1, 0))) >= 0
+    ]
+    return matches, min((_partial_match(text, stop) for stop in stops), default=len(text))
+
+
+def _spell_out(text: str, specials: Sequence[_Special]) -> tuple[str, list[int], list[int]]:
+    """Returns the text with the names in it, each character's old place, and the names' starts."""
+    spelt, done = "", 0
+    places: list[int] = []
+    starts = []
+    for place, name in specials:
+        spelt += text[done:place]
+        starts.append(len(spelt))
+        spelt += name
+        places += [*range(done, place), *[place] * len(name)]
+        done = place
+    return spelt + text[done:], [*places, *range(done, len(text) + 1)], starts
 
 
 def _partial_match(text: str, stop: str) -> int:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
+from specstep.core.launch import refuse_copies
+
 if TYPE_CHECKING:
     from specstep import LLM, SamplingParams
 
@@ -119,6 +121,7 @@ def expand_groups(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def run(**values: Any) -> Any:
+        refuse_copies(values.get("tensor_parallel_size"))  # Before any file or port is opened.
         for name, group in groups.items():
             values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
         return command(**values)

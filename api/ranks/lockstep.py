@@ -1,7 +1,5 @@
 """The driver of an `LLM` on several ranks: requests arrive and are aborted in the same step."""
 
-import dataclasses
-import hashlib
 import pickle
 import signal
 import sys
@@ -9,7 +7,7 @@ import threading
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -19,6 +17,7 @@ from specstep.driver import Driver
 from specstep.executor import PyExecutor
 from specstep.job import Job
 from specstep.prompts import JobBuilder
+from specstep.ranks.identity import Identity, identify
 from specstep.ranks.shipping import describe_unsendable, pack
 
 _UNSENDABLE = "the logits_processor"
@@ -29,13 +28,15 @@ class _Report(NamedTuple):
     """What a rank tells the others before each step.
 
     Attributes:
-        offers: The keys of its jobs that have not begun; `None` from a rank that follows.
+        offers: Its jobs that have not begun; `None` from a rank that follows.
+        groups: The `Submission.group` of each.
         withdrawn: The places among `offers` of jobs that were aborted.
         aborts: The places, among the requests that have begun, of those to abort.
         is_stalled: Whether it expects no more jobs that could match the other ranks'.
     """
 
-    offers: list[bytes] | None
+    offers: list[Identity] | None
+    groups: list[int]
     withdrawn: list[int]
     aborts: list[int]
     is_stalled: bool
@@ -66,7 +67,7 @@ class LockstepDriver(Driver):
         self._builder = builder
         self._has_followers = has_followers
         self._is_follower = False
-        self._offers: dict[Job, bytes] = {}
+        self._offers: dict[Job, Identity] = {}
         self._aborted: set[Job] = set()
         self._stalled_since: float | None = None
         weakref.finalize(self, _leave, group)
@@ -134,15 +135,19 @@ class LockstepDriver(Driver):
 
     def _report(self) -> _Report:
         if self._is_follower:
-            return _Report(None, [], [], is_stalled=True)
+            return _Report(None, [], [], [], is_stalled=True)
         with self._changed:
             arrivals, aborts = self._arrivals, self._aborts
             self._arrivals, self._aborts = [], []
-        self._offers.update((job, _key(job)) for job in arrivals)
+        self._offer(arrivals)
         self._aborted = {job for job in (*self._aborted, *aborts) if not job.is_finished}
         withdrawn = _places(self._offers, self._aborted)
         aborted = _places(self._jobs.values(), self._aborted)
-        return _Report(list(self._offers.values()), withdrawn, aborted, self._is_stalled())
+        groups = [job.submission.group for job in self._offers]
+        return _Report(list(self._offers.values()), groups, withdrawn, aborted, self._is_stalled())
+
+    def _offer(self, jobs: list[Job]) -> None:
+        self._offers.update(zip(jobs, identify(job.submission for job in jobs), strict=True))
 
     def _is_stalled(self) -> bool:
         if self._stalled_since is None:
@@ -158,7 +163,9 @@ class LockstepDriver(Driver):
                 "the ranks were given different prompts or sampling parameters; "
                 "every rank must make the same calls"
             )
-        self._stalled_since = self._stalled_since or time.monotonic()
+        if self._stalled_since is None:
+            self._offer(list(self._offers))  # A processor's state may have moved on since.
+            self._stalled_since = time.monotonic()
         time.sleep(_RETRY_SECONDS)
 
     def _apply(self, reports: list[_Report]) -> bool:
@@ -167,7 +174,9 @@ class LockstepDriver(Driver):
             return False
         running, offered = list(self._jobs.values()), list(self._offers)
         aborts = [running[place] for report in reports for place in report.aborts]
-        matches = list(_match(reports))
+        matches = list(_match([report.offers for report in reports]))
+        if not matches and all(report.is_stalled for report in reports):
+            matches = list(_match([_loosen(rank, each) for rank, each in enumerate(reports)]))
         rank = 0 if self._is_follower else self.group.rank
         jobs: list[Job | None] = [None] * len(matches)
         if not self._is_follower:
@@ -179,6 +188,8 @@ class LockstepDriver(Driver):
         for job, places in zip(jobs, matches, strict=True):
             if job is not None:
                 self._offers.pop(job, None)
+                for request in job.requests:
+                    request.group = reports[0].groups[places[0]]
                 self._begin(job)
                 if any(place in reports[r].withdrawn for r, place in places.items()):
                     aborts.append(job)
@@ -227,29 +238,35 @@ def _leave(group: RankGroup) -> None:
     group.close(getattr(sys, "last_value", None) if is_exiting else None)
 
 
-def _key(job: Job) -> bytes:
-    """Hashes all of a job that can be compared between processes."""
-    params = job.submission.params
-    options = {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
-    options["logits_processor"] = params.logits_processor is not None
-    for name in ("stop", "bad_words"):  # A set's order differs from process to process.
-        options[name] = sorted(options[name] or ())
-    return hashlib.blake2b(repr((job.submission.token_ids, options)).encode()).digest()[:16]
+def _loosen(rank: int, report: _Report) -> list[Hashable] | None:
+    """Leaves out which processor a job has, since one may hold its rank or other local values.
+
+    Jobs that only their processors tell apart then match nothing, unless one call ordered them.
+    """
+    if report.offers is None:
+        return None
+    processors, groups = defaultdict(set), defaultdict(set)
+    for offer, group in zip(report.offers, report.groups, strict=True):
+        processors[offer.options].add(offer.processor)
+        groups[offer.options].add(group)
+    return [
+        key if 1 in (len(processors[key]), len(groups[key])) else rank for key, _ in report.offers
+    ]
 
 
 def _places(jobs: Iterable[Job], chosen: set[Job]) -> list[int]:
     return [place for place, job in enumerate(jobs) if job in chosen] if chosen else []
 
 
-def _match(reports: list[_Report]) -> Iterator[dict[int, int]]:
+def _match(offers: Sequence[Sequence[Hashable] | None]) -> Iterator[dict[int, int]]:
     """Yields, for each job that all ranks with their own jobs offer, its place on each of them."""
-    places: dict[int, defaultdict[bytes, deque[int]]] = {}
-    for rank, report in enumerate(reports):
-        if report.offers is not None:
+    places: dict[int, defaultdict[Hashable, deque[int]]] = {}
+    for rank, keys in enumerate(offers):
+        if keys is not None:
             places[rank] = defaultdict(deque)
-            for place, key in enumerate(report.offers):
+            for place, key in enumerate(keys):
                 places[rank][key].append(place)
-    for key in reports[0].offers or ():
+    for key in offers[0] or ():
         if all(by_key[key] for by_key in places.values()):
             yield {rank: by_key[key].popleft() for rank, by_key in places.items()}
 

@@ -65,7 +65,7 @@ def choose_route(device: torch.device, group: RankGroup) -> None:
     elif route in ("gloo", "nccl"):
         from specstep.core.ranks.distributed import DistributedColumns
 
-        columns = group.carry_columns = DistributedColumns(group, route)
+        columns = group.carry_columns = DistributedColumns(group, route, device)
         group.on_close.append(columns.close)
 
 

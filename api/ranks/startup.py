@@ -13,7 +13,7 @@ from specstep import __version__
 from specstep.assembly import assemble
 from specstep.core.communicator import SingleRank, T
 from specstep.core.errors import RankError
-from specstep.core.launch import launched_size
+from specstep.core.launch import launched_size, refuse_copies
 from specstep.core.ranks.group import RankGroup
 from specstep.drafter import Drafter
 from specstep.driver import Driver
@@ -44,6 +44,7 @@ class _OwnCopy(SingleRank):
 
 def start(settings: Settings) -> tuple[Checkpoint, JobBuilder, Driver]:
     """Works alone, joins `mpirun`'s ranks or starts others, and loads the models."""
+    refuse_copies(settings.tensor_parallel_size)
     size = settings.tensor_parallel_size or launched_size()
     if size == 1:
         checkpoint, executor = assemble(settings, SingleRank())

@@ -74,10 +74,6 @@ class Answer:
         place = self._places[part.request_id]
         self._latest[place] = part
         for output in part.outputs:
-            if self._body.max_tokens == 0:
-                output = dataclasses.replace(
-                    output, text="", token_ids=[], logprobs=[], finish_reason="length"
-                )
             self._num_tokens += len(output.token_ids)
             self._unsent.setdefault(place * self._body.n + output.index, _Unsent()).add(output)
 
@@ -104,14 +100,16 @@ class Answer:
 
     def _totals(self) -> Json:
         stats = sum((part.speculation for part in self._latest.values()), SpeculationStats())
+        requests = (request for job in self._order.jobs for request in job.requests)
+        predicted = sum((each.prediction_speculation for each in requests), SpeculationStats())
         num_prompt = sum(len(job.submission.token_ids) for job in self._order.jobs)
         usage = {
             "prompt_tokens": num_prompt,
             "completion_tokens": self._num_tokens,
             "total_tokens": num_prompt + self._num_tokens,
             "completion_tokens_details": {
-                "accepted_prediction_tokens": stats.accepted,
-                "rejected_prediction_tokens": stats.drafted - stats.accepted,
+                "accepted_prediction_tokens": predicted.accepted,
+                "rejected_prediction_tokens": predicted.drafted - predicted.accepted,
             },
         }
         return {"usage": usage, "speculation": dataclasses.asdict(stats)}

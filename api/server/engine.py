@@ -14,7 +14,7 @@ from specstep.core.sampling_params import SamplingParams
 from specstep.job import Job
 from specstep.llm import LLM
 from specstep.outputs import RequestOutput
-from specstep.sampler.state import NO_TOKEN_LEFT
+from specstep.sampler.state import is_request_fault
 from specstep.server.errors import ApiError
 from specstep.server.metrics import JobTimer, Metrics
 from specstep.server.order import Order
@@ -158,7 +158,7 @@ class Engine:
     def _check_parts(self, parts: list[RequestOutput]) -> None:
         self.check()
         for output in (output for part in parts for output in part.outputs):
-            if output.error == NO_TOKEN_LEFT:
+            if output.error and is_request_fault(output.error):
                 raise ApiError(400, output.error)
             if output.finish_reason in ("error", "abort"):
                 raise ApiError(500, output.error or "the request was aborted")

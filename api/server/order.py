@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from specstep.core.sampling_params import GuidedDecodingParams, SamplingParams
@@ -52,9 +53,10 @@ def _jobs(
     # A text's length is known only once it is tokenised.
     lengths = [None if isinstance(prompt, str) else len(prompt) for prompt in prompts]
     sizes.check_logprob_entries(lengths, params, bounds)
-    jobs = {}
+    jobs: dict[int, Job] = {}
+    create = partial(llm._builder.create, params=params, streams=True, cache_salt=salt)
     for place in sorted(range(len(prompts)), key=lambda i: (bool(prompts[i]), -len(prompts[i]))):
-        jobs[place] = llm._builder.create(prompts[place], params, streams=True, cache_salt=salt)
+        jobs[place] = create(prompts[place], beside=next(iter(jobs.values()), None))
         lengths[place] = len(jobs[place].submission.token_ids)
         sizes.check_logprob_entries(lengths, params, bounds)
     return [jobs[place] for place in range(len(prompts))]
@@ -100,11 +102,12 @@ def _sampling_params(llm: LLM, body: Body) -> SamplingParams:
         logprobs = body.logprobs
         if body.echo and logprobs is not None:
             prompt_logprobs = max(logprobs, prompt_logprobs or 0)
+    if max_tokens == 0:  # The library takes it only from a request that scores its prompt.
+        prompt_logprobs = prompt_logprobs or 0
     stop = [body.stop] if isinstance(body.stop, str) else body.stop
     params = SamplingParams(
         **options,
-        # The pass that scores a prompt always gives a token, which the answer then leaves out.
-        max_tokens=1 if max_tokens == 0 else max_tokens,
+        max_tokens=max_tokens,
         stop=list(filter(None, stop)),
         # Without repeats the vocabulary bounds this list, which the engine reads for each choice.
         allowed_token_ids=body.allowed_token_ids and sorted(set(body.allowed_token_ids)),

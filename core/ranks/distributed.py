@@ -2,7 +2,8 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +16,9 @@ from specstep.core.errors import RankError
 from specstep.core.ranks.group import RankGroup
 
 _LOOPBACK = "127.0.0.1"
+# By default torch's watchdog aborts the process when a rank is lost. With these it aborts only the
+# communicator, so the device goes on and the ranks' next exchange raises, before any token is kept.
+_NCCL_VARIABLES = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2", "TORCH_NCCL_ENABLE_MONITORING": "0"}
 
 
 class DistributedColumns:
@@ -23,22 +27,27 @@ class DistributedColumns:
     Args:
         group: The ranks, which all make this call. It passes on where to meet.
         backend: `"nccl"` or `"gloo"`.
+        device: This rank's.
     """
 
-    def __init__(self, group: RankGroup, backend: str) -> None:
+    def __init__(self, group: RankGroup, backend: str, device: torch.device) -> None:
         is_one_host = len(set(group.all_gather(socket.gethostname()))) == 1
         timeout = timedelta(seconds=group.timeout)
         store = _meet(group, _LOOPBACK if is_one_host else None, timeout)
+        variables = dict(_NCCL_VARIABLES) if backend == "nccl" else {}
         if is_one_host and (loopback := _loopback_interface()):
-            os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", loopback)
+            name = f"{backend.upper()}_SOCKET_IFNAME"
+            variables[name] = os.environ.get(name, loopback)
         self._backend, self._uses_host = backend, backend == "gloo"
         self._process_group: Any
-        if backend == "nccl":
+        with _environment(variables):
+            if backend == "gloo":
+                self._process_group = dist.ProcessGroupGloo(store, group.rank, group.size, timeout)
+                return
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = timeout  # As `init_process_group` sets it.
             self._process_group = dist.ProcessGroupNCCL(store, group.rank, group.size, options)
-        else:
-            self._process_group = dist.ProcessGroupGloo(store, group.rank, group.size, timeout)
+            self(torch.zeros(1, 1, device=device), [1] * group.size)  # NCCL connects on first use.
 
     def __call__(self, part: Tensor, widths: Sequence[int]) -> Tensor:
         """See `Communicator.gather_columns`. NCCL does not wait for the device."""
@@ -76,6 +85,18 @@ def _meet(group: RankGroup, address: str | None, timeout: timedelta) -> Any:
         )
     host, port = group.broadcast((host, port))
     return dist.TCPStore(host, port, timeout=timeout) if store is None else store
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _loopback_interface() -> str | None:
