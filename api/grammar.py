@@ -7,7 +7,8 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Collection, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,10 @@ from torch import Tensor
 from specstep.core.errors import RequestError
 from specstep.core.grammar import GrammarLimitError
 from specstep.core.sampling_params import GuidedDecodingParams
+from specstep.json_schema import schema_text
 
-MAX_SCHEMA_DEPTH = 100
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
 
-# Unbounded whitespace would let a model pad its JSON until it runs out of tokens.
-_JSON_DEFAULTS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 # Forcing would look ahead through all text that has no alternative, however long that takes, and
 # then allow one spelling of it, which the request's other options may ban.
 _PREAMBLE = '%llguidance {"no_forcing": true}\nstart: '
@@ -57,7 +56,8 @@ class GrammarCompiler:
         self._eos_token_ids = list(eos_token_ids)
         self._vocabulary: Any = None
         self._lock = threading.Lock()
-        self._matcher_for = functools.lru_cache(_CACHED_GRAMMARS)(self._build_matcher)
+        build = functools.partial(GrammarCompiler._build_matcher, weakref.proxy(self))
+        self._matcher_for = functools.lru_cache(_CACHED_GRAMMARS)(build)
 
     def compile(
         self, guide: GuidedDecodingParams, stop_token_ids: Collection[int] | None = None
@@ -210,18 +210,6 @@ class GuidedGrammar:
         return np.where(self._is_end, mask[self._size], mask[: self._size])
 
 
-def is_nested_deeper(value: Any, limit: int) -> bool:
-    """Says whether JSON data has more than `limit` levels of objects and arrays."""
-    containers = (dict, list, tuple)
-    level = [value] if isinstance(value, containers) else []
-    for _ in range(limit):
-        children = (node.values() if isinstance(node, dict) else node for node in level)
-        # By identity, since data made in Python may share its parts or contain itself.
-        unique = {id(c): c for group in children for c in group if c and isinstance(c, containers)}
-        level = list(unique.values())
-    return bool(level)
-
-
 def _source(guide: GuidedDecodingParams) -> tuple[str, str]:
     """Returns the kind of a form and its text."""
     if guide.regex is not None:
@@ -231,26 +219,13 @@ def _source(guide: GuidedDecodingParams) -> tuple[str, str]:
         kind, source = "choice", "CHOICE\nCHOICE: " + " | ".join(literals)
     else:
         schema = {"type": "object"} if guide.json is None else guide.json
-        kind, source = "JSON schema", "%json " + _schema_text(schema)
+        try:
+            kind, source = "JSON schema", "%json " + schema_text(schema)
+        except ValueError as error:
+            raise _unusable("JSON schema", str(error)) from None
     if len(source) > MAX_GRAMMAR_CHARACTERS:
         raise _unusable(kind, f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
     return kind, source
-
-
-def _schema_text(schema: Mapping[str, Any] | str) -> str:
-    try:
-        data = json.loads(schema.lstrip("\ufeff")) if isinstance(schema, str) else dict(schema)
-        if not isinstance(data, dict):
-            raise ValueError("it must be a JSON object")
-        if is_nested_deeper(data, MAX_SCHEMA_DEPTH):
-            raise RecursionError
-        data["x-guidance"] = _JSON_DEFAULTS | data.get("x-guidance", {})
-        return json.dumps(data, allow_nan=False)
-    except RecursionError:
-        cause = f"it is nested more than {MAX_SCHEMA_DEPTH} levels deep"
-    except (TypeError, ValueError) as error:
-        cause = str(error)
-    raise _unusable("JSON schema", cause)
 
 
 def _survives_trial(lark: str) -> bool:

@@ -41,6 +41,7 @@ class LlmRequest:
 
     Attributes:
         tokens: The prompt and the output so far.
+        first_counted: The place in `tokens` from which the presence and frequency penalties count.
         group: Requests of one caller have the same. A scheduler lets no group shut out the others.
         draft_tokens: The drafts that the next step verifies, and thereby uses up: a list, or a
             `[k]` int64 tensor that stays on a GPU.
@@ -82,6 +83,7 @@ class LlmRequest:
         self.grammar = grammar
         self.tokens = list(check_token_ids("the prompt", prompt_token_ids))
         self.prompt_len = len(self.tokens)
+        self.first_counted = self.prompt_len
         self._hash = self._num_hashed = 0
         if not self.tokens:
             raise RequestError("the prompt is empty")

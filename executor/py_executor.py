@@ -3,6 +3,7 @@
 import reprlib
 import sys
 import warnings
+from functools import partial
 from itertools import takewhile
 from numbers import Integral
 from typing import Any
@@ -62,6 +63,8 @@ class PyExecutor:
             draft_len=min(check_int("draft_len", draft_len), max_draft_len),
             max_draft_len=max_draft_len,
         )
+        # Not a method: a cycle would keep the models until the garbage collector runs.
+        self._release = partial(_release, engine, drafter)
         self.scheduler = Scheduler(engine, limits, self._release)
 
     @property
@@ -160,9 +163,9 @@ class PyExecutor:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"{type(self.drafter).__name__} drafted {reprlib.repr(draft)}, which is not a token "
-                f"id from 0 to {self.engine.vocab_size - 1}. Such a draft and those after it are "
-                "dropped, which costs speed alone.",
+                f"{type(self.drafter).__name__} drafted {reprlib.repr(draft)}, which is not a "
+                f"token id from 0 to {self.engine.vocab_size - 1}. Such a draft and those after it "
+                "are dropped, which costs speed alone.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -197,7 +200,8 @@ class PyExecutor:
         self.scheduler.remove(request.request_id)
         self._release(request.request_id)
 
-    def _release(self, request_id: int) -> None:
-        self.engine.free(request_id)
-        if self.drafter:
-            self.drafter.free(request_id)
+
+def _release(engine: ModelEngine, drafter: Drafter | None, request_id: int) -> None:
+    engine.free(request_id)
+    if drafter:
+        drafter.free(request_id)

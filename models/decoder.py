@@ -1,6 +1,7 @@
 """The one native decoder: Llama, of which Mistral, Qwen2 and Qwen3 are small variations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -47,9 +48,11 @@ class Decoder:
             )
             for layer, window in zip(weights.layers, architecture.windows, strict=True)
         ]
-        *self._early_layers, self._last_layer = zip(weights.layers, caches, specs, strict=True)
+        *early, self._last_layer = zip(weights.layers, caches, specs, strict=True)
+        self._attend = partial(_attend, backend, communicator, weights.heads.queries.widths)
+        self._run_early_layers = partial(_run_layers, self._attend, early)
         self._replay: Layers | None = None
-        if isinstance(backend, CpuBackend) and self._early_layers:
+        if isinstance(backend, CpuBackend) and early:
             recorded = (self._run_early_layers, weights.embedding.num_inputs)
             route = getattr(communicator, "carry_columns", None)
             if communicator.size == 1:
@@ -81,25 +84,35 @@ class Decoder:
         """Turns `[rows, hidden]` from `hidden_states` into `[rows, vocab]` float32."""
         return self.weights.head.apply(hidden, self.weights.final_norm)
 
-    def _run_early_layers(self, x: Tensor, batch: RaggedBatch) -> Tensor:
-        for layer, cache, spec in self._early_layers:
-            x = _finish_layer(layer, x, self._attend(layer, x, cache, batch, spec))
-        return x
 
-    def _attend(
-        self,
-        layer: LayerWeights,
-        x: Tensor,
-        cache: KvPages,
-        batch: RaggedBatch,
-        spec: AttentionSpec,
-    ) -> Tensor:
-        if layer.qkv is None:
-            attended = x.new_empty((len(x), 0))
-        else:
-            qkv = self.backend.linear(x, layer.qkv, norm=layer.attention_norm)
-            attended = self.backend.attention(qkv, cache, batch, spec)
-        return self.communicator.gather_columns(attended, self.weights.heads.queries.widths)
+# These are no methods: a recording that held the decoder would keep it alive in a cycle.
+def _run_layers(
+    attend: Callable[..., Tensor],
+    layers: Sequence[tuple[LayerWeights, KvPages, AttentionSpec]],
+    x: Tensor,
+    batch: RaggedBatch,
+) -> Tensor:
+    for layer, cache, spec in layers:
+        x = _finish_layer(layer, x, attend(layer, x, cache, batch, spec))
+    return x
+
+
+def _attend(
+    backend: Backend,
+    communicator: Communicator,
+    widths: Sequence[int],
+    layer: LayerWeights,
+    x: Tensor,
+    cache: KvPages,
+    batch: RaggedBatch,
+    spec: AttentionSpec,
+) -> Tensor:
+    if layer.qkv is None:
+        attended = x.new_empty((len(x), 0))
+    else:
+        qkv = backend.linear(x, layer.qkv, norm=layer.attention_norm)
+        attended = backend.attention(qkv, cache, batch, spec)
+    return communicator.gather_columns(attended, widths)
 
 
 def _finish_layer(layer: LayerWeights, x: Tensor, attended: Tensor) -> Tensor:

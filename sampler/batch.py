@@ -112,7 +112,7 @@ class Batch:
                 failed = plan.edit(
                     request, rows[done : done + 1], drafts[:done], done, reached=True
                 )
-                slot.failures |= {done: cause for cause in failed.values()}
+                slot.failures |= {done + row: cause for row, cause in failed.items()}
                 done += 1
             if done < len(rows):
                 failed = plan.edit(request, rows[done:], drafts, done)

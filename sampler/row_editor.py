@@ -109,7 +109,7 @@ class RowEditor:
         tokens = request.tokens
         if self._num_counted is None or self._num_counted > len(tokens):
             self._in_prompt = self._count(tokens[: request.prompt_len]) > 0
-            self._output_counts = self._count(tokens[request.prompt_len :])
+            self._output_counts = self._count(tokens[request.first_counted :])
         elif self._num_counted < len(tokens):
             self._output_counts = self._output_counts + self._count(tokens[self._num_counted :])
         self._num_counted = len(tokens)

@@ -19,7 +19,7 @@ from specstep.server.errors import ApiError
 from specstep.server.limits import MAX_HELD_BODIES, Bounds, Limits
 from specstep.server.logprobs import LogprobWriter
 from specstep.server.metrics import Metrics
-from specstep.server.order import Order, make_order
+from specstep.server.order import make_order
 from specstep.server.protocol import Body
 from specstep.server.reading import read_object
 from specstep.server.writing import DONE, to_events, to_json

@@ -1,12 +1,15 @@
 """Describes a TensorRT-LLM request by one of ours, its *mirror*."""
 
 import importlib
-from typing import Any
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
 
 from specstep.core.errors import SpecstepError
 from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import SamplingParams
-from specstep.core.validation import bad_value
 
 BEAM = 0
 
@@ -23,49 +26,81 @@ def catch_up(mirror: LlmRequest | None, request: Any) -> LlmRequest:
     """Returns `mirror` with the request's new tokens, or a new one if it describes another.
 
     Raises:
-        ValueError: The request has an option that specstep cannot follow.
+        ValueError: One of the request's options has a bad value.
     """
     tokens = request.get_tokens(BEAM)
-    if mirror is None or mirror.is_finished or not _is_start_of(mirror, request, tokens):
-        end_id = request.py_end_id
+    if mirror is None or mirror.is_finished or tokens[: len(mirror.tokens)] != mirror.tokens:
         mirror = LlmRequest(
             request.py_request_id,
             tokens[: request.py_orig_prompt_len],
             _sampling_params(request),
-            eos_token_ids=() if end_id is None or end_id < 0 else (end_id,),
+            eos_token_ids=_end_ids(request.py_end_id),
         )
+        mirror.bad_word_ids = tuple(tuple(word) for word in request.py_bad_words or () if word)
+        ignored = request.sampling_config.prompt_ignore_length or 0
+        mirror.first_counted = min(max(ignored, 0), mirror.prompt_len)
     mirror.tokens += tokens[len(mirror.tokens) :]
     return mirror
 
 
-def _is_start_of(mirror: LlmRequest, request: Any, tokens: list[int]) -> bool:
-    is_same = mirror.request_id == request.py_request_id
-    return is_same and tokens[: len(mirror.tokens)] == mirror.tokens
+@dataclass(frozen=True)
+class _BanRepeats:
+    """Bans each token that would repeat a run of `size` tokens of the prompt or the output."""
+
+    size: int
+    stateless: ClassVar[bool] = True
+
+    def __call__(self, tokens: list[int], logits: Tensor) -> None:
+        num_runs = len(tokens) - self.size + 1
+        start = tokens[num_runs:]
+        ends = [
+            tokens[i + len(start)] for i in range(num_runs) if tokens[i : i + len(start)] == start
+        ]
+        logits[[token for token in ends if token < len(logits)]] = -math.inf
 
 
-def _option(config: Any, *names: str) -> Any:
-    """Reads a field under any of its names. Older versions hold each value in a list of one."""
-    value = next((getattr(config, name) for name in names if hasattr(config, name)), None)
-    return value[0] if isinstance(value, list) else value
+@dataclass(frozen=True)
+class _BanEarly:
+    """Bans a token until there are `length` tokens in all."""
+
+    token: int
+    length: int
+    stateless: ClassVar[bool] = True
+
+    def __call__(self, tokens: list[int], logits: Tensor) -> None:
+        if len(tokens) < self.length:
+            logits[self.token] = -math.inf
+
+
+def _end_ids(end_id: int | None) -> tuple[int, ...]:
+    return () if end_id is None or end_id < 0 else (end_id,)
 
 
 def _sampling_params(request: Any) -> SamplingParams:
     config, max_tokens = request.sampling_config, request.py_max_new_tokens
-    if (beam_width := _option(config, "beam_width")) not in (None, 1):
-        raise bad_value("beam_width", beam_width, "1")
-    bias = getattr(request, "_py_embedding_bias_1d", None)
-    wants_logprobs = getattr(request, "py_return_log_probs", False)
+    min_tokens = min(config.min_tokens or 0, max_tokens)
+    bans: list[Any] = []
+    if size := request.py_no_repeat_ngram_size:
+        bans.append(_BanRepeats(size))
+    if min_tokens and not _end_ids(request.py_end_id):  # `ignore_eos` does not lift this ban.
+        length = request.py_orig_prompt_len + min_tokens
+        bans += [_BanEarly(token, length) for token in _end_ids(request.py_original_end_id)]
+    is_greedy = (config.temperature, config.top_k, config.top_p) == (None, None, None)
+    bias = [] if request.py_embedding_bias is None else request.py_embedding_bias.flatten().tolist()
+    mode = request.py_logprobs_mode
     return SamplingParams(
         max_tokens=max_tokens,
-        min_tokens=min(_option(config, "min_length", "min_tokens") or 0, max_tokens),
-        seed=_option(config, "random_seed", "seed"),
-        temperature=_option(config, "temperature"),
-        top_k=_option(config, "top_k"),
-        top_p=_option(config, "top_p"),
-        min_p=_option(config, "min_p") or None,
-        repetition_penalty=_option(config, "repetition_penalty"),
-        presence_penalty=_option(config, "presence_penalty"),
-        frequency_penalty=_option(config, "frequency_penalty"),
-        logit_bias=None if bias is None else {i: b for i, b in enumerate(bias.tolist()) if b},
-        logprobs=getattr(request, "py_num_logprobs", 0) if wants_logprobs else None,
+        min_tokens=min_tokens,
+        seed=config.seed,
+        temperature=config.temperature,
+        top_k=config.top_k,
+        top_p=config.top_p,
+        min_p=None if is_greedy else config.min_p,
+        repetition_penalty=config.repetition_penalty,
+        presence_penalty=config.presence_penalty,
+        frequency_penalty=config.frequency_penalty,
+        logit_bias={token: value for token, value in enumerate(bias) if value},
+        logits_processor=bans,
+        logprobs=(request.py_num_logprobs or 0) if request.py_return_log_probs else None,
+        logprobs_mode=getattr(mode, "value", mode),  # It is a member of an enum, or its value.
     )

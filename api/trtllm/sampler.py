@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from specstep.core.request import LlmRequest, ScheduledRequests
+from specstep.core.results import TokenLogprobs
+from specstep.core.validation import bad_value
 from specstep.ops.sampling.interface import to_device
 from specstep.sampler import TorchSampler
 from specstep.sampler.state import SampleState as OwnState
@@ -29,6 +30,8 @@ class TrtllmSampleState:
     sampler_event: torch.cuda.Event | None = None
     device: None = None
     host: None = None
+    runtime_draft_len: None = None
+    draft_history_update: None = None
 
 
 class TrtllmSampler:
@@ -38,19 +41,24 @@ class TrtllmSampler:
 
     Args:
         sampler: Does the work. Its `max_seq_len` is the executor's.
-        set_target_probs: Whether sampled requests with drafts get `py_target_probs`, as from
-            TensorRT-LLM's sampler. Nothing here reads them, so `False` saves time.
     """
 
     SampleState = TrtllmSampleState
 
-    def __init__(self, sampler: TorchSampler, *, set_target_probs: bool = True) -> None:
+    def __init__(self, sampler: TorchSampler) -> None:
         self.sampler = sampler
-        self._set_target_probs = set_target_probs
         self._finish_reason = library("bindings.executor").FinishReason
         self._complete = library("bindings").LlmRequestState.GENERATION_COMPLETE
-        # By slot, because a sampler is never told that a request was cancelled.
         self._mirrors: dict[int, LlmRequest] = {}
+
+    def validate_request(self, request: Any) -> None:
+        """Raises a `ValueError` that names an option that cannot be followed."""
+        _refuse_unsupported(request)
+        catch_up(None, request)
+
+    def release_request(self, request: Any) -> None:
+        """Forgets a request that the executor has ended."""
+        self._mirrors.pop(request.py_request_id, None)
 
     def sample_async(
         self,
@@ -76,8 +84,6 @@ class TrtllmSampler:
         scheduled = ScheduledRequests(generation_requests=list(filter(None, mirrors)))
         logits = _take_rows(model_outputs["logits"], rows)
         own = self.sampler.sample_async(scheduled, {"logits": logits})
-        for request, mirror in zip(requests, mirrors, strict=True):
-            request.py_target_probs = self._target_probs(mirror) if mirror else None
         return TrtllmSampleState(scheduled_requests, requests, mirrors, own, own.event)
 
     def update_requests(self, state: TrtllmSampleState, resource_manager: Any = None) -> None:
@@ -90,11 +96,19 @@ class TrtllmSampler:
             num_accepted = self._apply(request, mirror, state.own) if mirror else 0
             if request.state != self._complete and (not mirror or mirror.error):
                 request.finish_by(self._finish_reason.CANCELLED, BEAM)
-            has_drafts = index >= num_contexts and bool(request.py_draft_tokens)
-            allocated = request.py_draft_pages_allocated if has_drafts else 0
+            num_drafts = len(request.py_draft_tokens or ()) if index >= num_contexts else 0
+            num_real = request.py_draft_tokens_effective_len
+            request.py_num_draft_tokens_verified = (
+                num_drafts if num_real is None else min(num_real, num_drafts)
+            )
             request.py_num_accepted_draft_tokens = num_accepted
-            request.py_rewind_len = allocated - num_accepted
+            request.py_rewind_len = num_drafts - num_accepted
             request.py_decoding_iter += 1
+            if request.state == self._complete:
+                self.release_request(request)
+
+    def sample_in_graph(self, model_outputs: Any, sample_type: Any) -> None:
+        """Does nothing: `sample_async` does all the work."""
 
     def setup_sampler_step(self, scheduled_requests: Any) -> None:
         """Does nothing."""
@@ -106,32 +120,21 @@ class TrtllmSampler:
         """Always true."""
         return True
 
-    def should_provide_draft_probs(self, request: Any) -> bool:
-        """Always true."""
-        return True
-
     @staticmethod
     def beam_width(scheduled_requests: Iterable[Any]) -> int:
-        """Always 1."""
-        return 1
+        """The first request's, or 0 without any."""
+        return next((request.py_beam_width for request in scheduled_requests), 0)
 
     def _mirror(self, request: Any, drafts: list[int]) -> LlmRequest | None:
-        slot = request.py_seq_slot
+        known = self._mirrors.get(request.py_request_id)
         try:
-            mirror = self._mirrors[slot] = catch_up(self._mirrors.get(slot), request)
+            _refuse_unsupported(request)
+            mirror = self._mirrors[request.py_request_id] = catch_up(known, request)
         except ValueError as error:
             logger.error("request %s cannot be sampled: %s", request.py_request_id, error)
             return None
-        are_drawn = drafts and not getattr(request, "py_draft_use_greedy_sampling", False)
-        logits = request.py_draft_logits if are_drawn else None
-        # Tokens past the last row of logits are padding for a CUDA graph, and were never drawn.
-        mirror.py_draft_tokens = drafts if logits is None else drafts[: len(logits)]
-        mirror.py_draft_logits = None if logits is None else logits[: len(drafts)]
+        mirror.py_draft_tokens = drafts
         return mirror
-
-    def _target_probs(self, mirror: LlmRequest) -> Tensor | None:
-        is_sampled = mirror.py_draft_tokens and not mirror.sampling_params.is_greedy
-        return mirror.py_target_probs if is_sampled and self._set_target_probs else None
 
     def _apply(self, request: Any, mirror: LlmRequest, state: OwnState) -> int:
         start, num_scored = len(mirror.tokens), len(mirror.py_result.logprobs)
@@ -145,9 +148,8 @@ class TrtllmSampler:
             if (reason := self._stop_reason(request, mirror, start + count)) is not None:
                 request.finish_by(reason, BEAM)
         if scored := mirror.py_result.logprobs[num_scored : num_scored + count]:
-            logprob = library("executor.result").Logprob
-            entries = [{t: logprob(v.logprob, v.rank) for t, v in row.items()} for row in scored]
-            request.py_result.append_log_probs([entries])
+            rows = zip(mirror.tokens[start:], scored, strict=False)
+            request.py_result.append_log_probs([[_logprobs(request, *row) for row in rows]])
         return min(num_accepted, count)
 
     def _stop_reason(self, request: Any, mirror: LlmRequest, length: int) -> Any:
@@ -155,16 +157,25 @@ class TrtllmSampler:
         if length == len(mirror.tokens) and mirror.finish_reason in ("stop", "length"):
             reasons = self._finish_reason
             return reasons.END_ID if mirror.finish_reason == "stop" else reasons.LENGTH
-        for word in _stop_words(request):
-            if mirror.tokens[max(length - len(word), 0) : length] == word:
+        for word in request.py_stop_words_list or ():
+            if word and mirror.tokens[max(length - len(word), 0) : length] == list(word):
                 return self._finish_reason.STOP_WORDS
         return None
 
 
-def _stop_words(request: Any) -> list[list[int]]:
-    """Unpacks `[flat ids, end offsets padded with -1]`."""
-    ids, ends = request.py_stop_words_list or ([], [])
-    return [ids[start:end] for start, end in pairwise([0, *ends]) if end > start >= 0]
+def _refuse_unsupported(request: Any) -> None:
+    if request.py_beam_width != 1:
+        raise bad_value("beam_width", request.py_beam_width, "1")
+    if (decay := request.sampling_config.top_p_decay) not in (None, 1):
+        raise bad_value("top_p_decay", decay, "unset or 1")
+
+
+def _logprobs(request: Any, token: int, row: TokenLogprobs) -> Any:
+    """Writes one position as TensorRT-LLM does, with the sampled token first."""
+    if request.py_logprobs_simple_format and not request.py_num_logprobs:
+        return row[token].logprob
+    logprob = library("executor.result").Logprob
+    return {each: logprob(row[each].logprob, row[each].rank) for each in (token, *row)}
 
 
 def _take_rows(logits: Tensor, rows: list[int]) -> Tensor:

@@ -1,10 +1,10 @@
 import math
 import pickle
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 from specstep import LLM, ModelDrafter, SamplingParams, SpecstepError
 from specstep.trtllm import TrtllmDrafter, TrtllmSampler
@@ -13,6 +13,7 @@ from support.engines import TableEngine, counting_table, make_sampler
 from support.sampler_loop import frequencies
 from support.trtllm_stand_ins import (
     FinishReason,
+    LogprobMode,
     Request,
     output_of,
     run_executor_loop,
@@ -41,8 +42,10 @@ def verify(sampler, logits, contexts=(), generations=(), ends=None):
 
 def test_a_step_sets_every_field_that_the_executor_reads(sampler):
     sampled = sampling_config(temperature=1.0)
-    drafted = Request(0, [1], sampled, py_draft_tokens=[2, 3, 9, 0], py_draft_pages_allocated=4)
-    plain = Request(1, [7], py_draft_pages_allocated=4)
+    drafted = Request(
+        0, [1], sampled, py_draft_tokens=[2, 3, 9, 0], py_draft_tokens_effective_len=3
+    )
+    plain = Request(1, [7], py_draft_pages_allocated=4, py_num_draft_tokens_verified=4)
 
     verify(sampler, COUNTING[[1, 2, 3, 9, 0, 7, 0, 0]], generations=[drafted, plain])
 
@@ -50,7 +53,7 @@ def test_a_step_sets_every_field_that_the_executor_reads(sampler):
     assert (drafted.py_num_accepted_draft_tokens, drafted.py_rewind_len) == (2, 2)
     assert (plain.py_num_accepted_draft_tokens, plain.py_rewind_len) == (0, 0)
     assert drafted.py_decoding_iter == plain.py_decoding_iter == 1
-    torch.testing.assert_close(drafted.py_target_probs, COUNTING[[1, 2, 3, 9, 0]].softmax(-1))
+    assert (drafted.py_num_draft_tokens_verified, plain.py_num_draft_tokens_verified) == (3, 0)
 
 
 def test_context_rows_are_found_by_the_prefix_sum_and_unfinished_prompts_get_no_token(sampler):
@@ -68,8 +71,10 @@ def test_context_rows_are_found_by_the_prefix_sum_and_unfinished_prompts_get_no_
     [
         ({"py_end_id": 4}, [2, 3, 4], FinishReason.END_ID),
         ({"py_end_id": -1, "py_max_new_tokens": 4}, [2, 3, 4, 5], FinishReason.LENGTH),
-        ({"py_stop_words_list": [[9, 3, 4], [1, 3, -1]]}, [2, 3, 4], FinishReason.STOP_WORDS),
-        ({"py_stop_words_list": [[4, 3], [2, -1]]}, list(range(2, 10)), FinishReason.LENGTH),
+        ({"py_stop_words_list": [[3, 4]]}, [2, 3, 4], FinishReason.STOP_WORDS),
+        ({"py_stop_words_list": [[9], [4, 3], [5]]}, [2, 3, 4, 5], FinishReason.STOP_WORDS),
+        ({"py_stop_words_list": [[4, 3], [1]]}, list(range(2, 10)), FinishReason.LENGTH),
+        ({"py_stop_words_list": [[3]], "py_max_new_tokens": 2}, [2, 3], FinishReason.LENGTH),
     ],
 )
 def test_stops_apply_in_the_middle_of_a_block(sampler, fields, output, reason):
@@ -79,27 +84,47 @@ def test_stops_apply_in_the_middle_of_a_block(sampler, fields, output, reason):
     assert not engine.cached
 
 
-def test_padding_past_the_last_row_of_draft_logits_is_never_accepted(sampler):
-    request = Request(0, [1], sampling_config(temperature=1.0), py_draft_pages_allocated=3)
-    request.py_draft_tokens, request.py_draft_logits = [2, 0, 0], COUNTING[[1]]
-    after = Request(1, [7])
-
-    verify(sampler, COUNTING[[1, 2, 0, 0, 7]], generations=[request, after])
-
-    assert (output_of(request), request.py_rewind_len, output_of(after)) == ([2, 3], 2, [8])
-
-
-def test_options_are_read_as_lists_or_as_plain_values(sampler):
+@pytest.mark.parametrize(
+    ("options", "fields", "output"),
+    [
+        ({"presence_penalty": 2.0}, {}, [1, 2, 0, 0]),
+        ({"presence_penalty": 2.0, "prompt_ignore_length": 1}, {}, [0, 1, 2, 0]),
+        ({"frequency_penalty": 0.6}, {}, [1, 0, 2, 1]),
+        ({"min_p": 0.01}, {}, [0, 0, 0, 0]),
+        ({"min_tokens": 2}, {"py_end_id": 0}, [1, 1, 0]),
+        ({"min_tokens": 2}, {"py_end_id": -1, "py_original_end_id": 0}, [1, 1, 0, 0]),
+        ({}, {"py_embedding_bias": torch.tensor([[0, 0, 5.0, 0]])}, [2, 2, 2, 2]),
+        ({}, {"py_bad_words": [[0, 0], [1]]}, [2, 0, 2, 0]),
+    ],
+)
+def test_options_mean_what_they_do_there(sampler, options, fields, output):
     logits = torch.tensor([[3, 2.5, 2.2, 0]]).expand(4, 4)
-    plain = SimpleNamespace(temperature=0.0, top_k=None, top_p=None, presence_penalty=2.0, seed=1)
-    requests = [
-        Request(0, [3], sampling_config(presence_penalty=2.0), 4),
-        Request(1, [3], plain, 4),
-        Request(2, [3], py_max_new_tokens=2, _py_embedding_bias_1d=torch.tensor([0, 0, 5.0, 0])),
-        Request(3, [3], sampling_config(min_length=2), py_end_id=0),
-    ]
-    outputs = run_executor_loop(requests, logits, sampler, drafter_on(TableEngine(logits)))
-    assert outputs == [[0, 1, 2, 0], [0, 1, 2, 0], [2, 2], [1, 1, 0]]
+    request = Request(0, [0], sampling_config(**options), 4, **fields)
+    drafter = drafter_on(TableEngine(logits))
+    assert run_executor_loop([request], logits, sampler, drafter) == [output]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_no_repeat_ngram_size_bans_what_transformers_does(sampler, size):
+    table = torch.randn(16, 16, generator=torch.Generator().manual_seed(0))
+    ban, tokens = transformers.NoRepeatNGramLogitsProcessor(size), [1]
+    for _ in range(14):
+        tokens.append(int(ban(torch.tensor([tokens]), table[tokens[-1:]]).argmax()))
+    request = Request(0, [1], py_max_new_tokens=14, py_no_repeat_ngram_size=size)
+    drafter = drafter_on(TableEngine(table))
+    assert run_executor_loop([request], table, sampler, drafter) == [tokens[1:]]
+
+
+def test_logprobs_follow_the_mode_and_the_simple_format(sampler):
+    logits = torch.tensor([[0.6, 0.4]]).log().expand(2, 2)
+    fields = {"py_return_log_probs": True, "py_logprobs_simple_format": True, "py_bad_words": [[0]]}
+    raw, processed = (
+        Request(index, [0], py_max_new_tokens=2, py_logprobs_mode=mode, **fields)
+        for index, mode in enumerate(LogprobMode)
+    )
+    run_executor_loop([raw, processed], logits, sampler, TrtllmDrafter("ngram"))
+    assert raw.py_result.log_probs == pytest.approx([math.log(0.4)] * 2)
+    assert processed.py_result.log_probs == pytest.approx([0, 0], abs=1e-6)
 
 
 def test_logprobs_come_for_every_token_kept(sampler):
@@ -114,7 +139,7 @@ def test_logprobs_come_for_every_token_kept(sampler):
 
 
 def test_a_request_that_cannot_be_sampled_is_cancelled_alone(sampler, caplog):
-    requests = [Request(0, [1], sampling_config(beam_width=2)), Request(1, [2]), Request(2, [3])]
+    requests = [Request(0, [1], py_beam_width=2), Request(1, [2]), Request(2, [3])]
     logits = COUNTING[[1, 2, 3]]
     logits[1, 0] = math.nan
 
@@ -125,19 +150,31 @@ def test_a_request_that_cannot_be_sampled_is_cancelled_alone(sampler, caplog):
     assert "beam_width must be 1" in caplog.text and "NaN" in caplog.text
 
 
-def test_a_slots_next_request_does_not_inherit_options(sampler):
-    biased = Request(0, [1], _py_embedding_bias_1d=99 * torch.eye(16)[5])
-    successor = Request(1, [1, 5])
-    successor.py_seq_slot = biased.py_seq_slot
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"py_beam_width": 2}, "beam_width"),
+        ({"sampling_config": sampling_config(top_p_decay=0.9)}, "top_p_decay"),
+        ({"sampling_config": sampling_config(top_p=2.0)}, "top_p"),
+    ],
+)
+def test_an_option_that_cannot_be_followed_is_refused_on_admission(sampler, fields, name):
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        sampler.validate_request(Request(0, [1], **fields))
+
+
+def test_a_released_request_leaves_nothing_to_the_next_with_its_id(sampler):
+    biased = Request(0, [1], py_embedding_bias=99 * torch.eye(16)[5])
+    successor = Request(0, [1, 5])
     verify(sampler, COUNTING[[1]], [biased])
+    sampler.release_request(biased)
     verify(sampler, COUNTING[[5]], [successor])
     assert (output_of(biased), output_of(successor)) == ([5], [6])
 
 
-@pytest.mark.parametrize("options", [{}, {"min_p": 0.01}], ids=["with logits", "without"])
-def test_drafts_that_end_early_and_are_padded_leave_the_distribution_alone(sampler, options):
+def test_drafts_that_end_early_and_are_padded_leave_the_distribution_alone(sampler):
     target, draft = torch.tensor([[0.1, 0.5, 0.4], [0.5, 0.1, 0.4]]).log()
-    config = sampling_config(temperature=1.0, **options)
+    config = sampling_config(temperature=1.0)
     requests = [Request(index, [0], config, 5, py_end_id=2) for index in range(3000)]
 
     outputs = run_executor_loop(
@@ -149,18 +186,23 @@ def test_drafts_that_end_early_and_are_padded_leave_the_distribution_alone(sampl
         assert frequencies(tokens, 3) == pytest.approx([0.1, 0.5, 0.4], abs=0.04)
 
 
-def test_the_drafter_gives_a_row_of_logits_for_every_token_or_none():
-    sampled = Request(0, [1], sampling_config(temperature=1.0), py_max_new_tokens=3)
-    penalised = Request(1, [1], sampling_config(temperature=1.0, presence_penalty=1.0))
-    greedy = Request(2, [1], py_draft_logits=torch.ones(4, 20))
-    drafter = drafter_on(TableEngine(COUNTING), vocab_size=20)
+def test_the_drafter_pads_and_says_how_many_drafts_are_real():
+    short, long = Request(0, [1], py_max_new_tokens=3), Request(1, [1])
+    off, past_the_target = Request(2, [1], py_disable_speculative_decoding=True), Request(3, [10])
+    batch = scheduled(generations=[short, long, off, past_the_target])
+    drafter = drafter_on(TableEngine(COUNTING), vocab_size=12)
 
-    drafter.prepare_draft_tokens(scheduled(generations=[sampled, penalised, greedy]))
+    drafter.prepare_draft_tokens(batch, None)
+    drafter.pad_draft_tokens_for_cuda_graph(batch, None)
 
-    assert sampled.py_draft_tokens == [2, 3, 0, 0]
-    torch.testing.assert_close(sampled.py_draft_logits.softmax(-1), torch.eye(20)[[2, 3, 0, 0]])
-    assert penalised.py_draft_tokens == greedy.py_draft_tokens == [2, 3, 4, 5]
-    assert penalised.py_draft_logits is greedy.py_draft_logits is None
+    assert [
+        (r.py_draft_tokens, r.py_draft_tokens_effective_len) for r in batch.generation_requests
+    ] == [
+        ([2, 3, 0, 0], 2),
+        ([2, 3, 4, 5], 4),
+        ([0, 0, 0, 0], 0),
+        ([11, 0, 0, 0], 1),
+    ]
 
 
 def test_the_draft_cache_follows_refusals_and_steps_without_drafts(sampler):
@@ -190,14 +232,14 @@ def test_a_model_drafter_pickles_without_its_weights_and_drafts_the_models_text(
     assert request.py_draft_tokens == result.outputs[0].token_ids
 
 
-def test_a_token_that_the_draft_lacks_costs_only_its_own_requests_drafts(pair, monkeypatch):
+def test_a_token_that_the_draft_lacks_stops_no_drafting(pair, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     drafter = TrtllmDrafter(pair.target, 3, kv_cache_tokens=64)
     unknown, known = Request(0, [5, 100_000, 7]), Request(1, [5, 6, 7])
 
     drafter.prepare_draft_tokens(scheduled(generations=[unknown, known]))
 
-    assert unknown.py_draft_tokens == [0, 0, 0] != known.py_draft_tokens
+    assert unknown.py_draft_tokens_effective_len == known.py_draft_tokens_effective_len == 3
 
 
 def test_a_missing_library_and_bad_arguments_are_named(monkeypatch):

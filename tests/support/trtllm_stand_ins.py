@@ -1,4 +1,4 @@
-"""Stand-ins for TensorRT-LLM's objects, with the attributes found in its source and no others."""
+"""Stand-ins for TensorRT-LLM 1.4.0rc1's objects, with attributes from its source and no others."""
 
 import enum
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import torch
 
 State = enum.Enum("State", "CONTEXT_INIT GENERATION_IN_PROGRESS GENERATION_COMPLETE")
 FinishReason = enum.Enum("FinishReason", "END_ID STOP_WORDS LENGTH CANCELLED")
+LogprobMode = enum.StrEnum("LogprobMode", "RAW PROCESSED")
 
 
 @dataclass
@@ -24,14 +25,14 @@ MODULES = {
     "tensorrt_llm.llmapi": SimpleNamespace(UserProvidedDecodingConfig=SimpleNamespace),
 }
 _OPTIONS = (
-    *("temperature", "top_k", "top_p", "min_p", "random_seed", "min_length"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("temperature", "top_k", "top_p", "min_p", "seed", "min_tokens", "top_p_decay"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "prompt_ignore_length"),
 )
 
 
-def sampling_config(beam_width=1, **options):
-    listed = {name: [value] for name, value in options.items()}
-    return SimpleNamespace(**dict.fromkeys(_OPTIONS) | listed, beam_width=beam_width)
+def sampling_config(**options):
+    assert options.keys() <= set(_OPTIONS)
+    return SimpleNamespace(**dict.fromkeys(_OPTIONS) | options)
 
 
 @dataclass(slots=True)
@@ -50,19 +51,25 @@ class Request:
     sampling_config: object = field(default_factory=sampling_config)
     py_max_new_tokens: int = 8
     py_end_id: int | None = None
-    py_stop_words_list: list | None = None
+    py_original_end_id: int | None = None
+    py_beam_width: int = 1
+    py_stop_words_list: list[list[int]] | None = None
+    py_bad_words: list[list[int]] | None = None
+    py_no_repeat_ngram_size: int | None = None
     py_return_log_probs: bool = False
     py_num_logprobs: int = 0
-    _py_embedding_bias_1d: torch.Tensor | None = None
+    py_logprobs_mode: LogprobMode = LogprobMode.RAW
+    py_logprobs_simple_format: bool = False
+    py_embedding_bias: torch.Tensor | None = None
     py_seq_slot: int | None = None
     py_orig_prompt_len: int = 0
     context_remaining_length: int = 0
     state: State = State.CONTEXT_INIT
     py_draft_tokens: list = field(default_factory=list)
-    py_draft_logits: torch.Tensor | None = None
-    py_draft_use_greedy_sampling: bool = False
+    py_draft_tokens_effective_len: int | None = None
+    py_disable_speculative_decoding: bool = False
     py_draft_pages_allocated: int = 0
-    py_target_probs: torch.Tensor | None = None
+    py_num_draft_tokens_verified: int = 0
     py_num_accepted_draft_tokens: int = 0
     py_rewind_len: int = 0
     py_decoding_iter: int = 0
@@ -95,6 +102,8 @@ def scheduled(contexts=(), generations=()):
 def run_executor_loop(requests, table, sampler, drafter, skips=lambda step: False):
     """Makes the executor's calls in its order, with `table[token]` as the logits after `token`."""
     step = 0
+    for request in requests:
+        sampler.validate_request(request)
     while active := [r for r in requests if r.state != State.GENERATION_COMPLETE]:
         contexts = [r for r in active if r.state == State.CONTEXT_INIT]
         batch = scheduled(contexts, [r for r in active if r.state != State.CONTEXT_INIT])
@@ -106,19 +115,19 @@ def run_executor_loop(requests, table, sampler, drafter, skips=lambda step: Fals
         drafter.prepare_resources(batch)
         if speculates:
             drafter.prepare_draft_tokens(batch, None)
-            drafter.pad_draft_tokens_for_cuda_graph(batch)
+            drafter.pad_draft_tokens_for_cuda_graph(batch, None)
         assert all(len(r.py_draft_tokens) == k for r in batch.generation_requests)
 
         ordered = [*contexts, *batch.generation_requests]
         fed = [token for r in ordered for token in (r.get_tokens(0)[-1], *r.py_draft_tokens)]
         sampler.setup_sampler_step(batch)
         state = sampler.sample_async(batch, {"logits": table[fed]}, range(len(contexts) + 1))
-        drafter.run_drafter_post(batch, None, False)
         for request in contexts:
             request.state = State.GENERATION_IN_PROGRESS
         sampler.update_requests(state, None)
         for request in active:
             if request.state == State.GENERATION_COMPLETE:
                 drafter.free_resources(request)
+                sampler.release_request(request)
         drafter.update_resources(batch)
     return [output_of(request) for request in requests]
