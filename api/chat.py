@@ -70,7 +70,7 @@ class ChatEncoder:
         return token_ids
 
     @cached_property
-    def _aliased(self) -> tuple[Any, dict[int, int]]:
+    def _aliased(self) -> tuple[Any, dict[Any, int]]:
         """A tokenizer that knows control tokens only by secret names, and its ids' real ones."""
         real = getattr(self._tokenizer, "backend_tokenizer", None)
         if real is None:

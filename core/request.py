@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch import Tensor
 
@@ -438,12 +439,18 @@ def _start_text(
 def _encode_bad_words(
     params: SamplingParams, tokenizer: Tokenizer | None
 ) -> tuple[tuple[int, ...], ...]:
-    """Encodes each word as it would start a text and as it would follow a space."""
-    spellings = {
-        tuple(_require(tokenizer, "bad_words").encode(spelling, add_special_tokens=False))
-        for word in params.bad_words or ()
-        for spelling in (word, " " + word.lstrip() if word.strip() else word)
-    }
+    """Encodes each word as it would start a text, follow a space, and follow other text."""
+    if not params.bad_words:
+        return ()
+    encode = partial(_require(tokenizer, "bad_words").encode, add_special_tokens=False)
+    # SentencePiece puts a space before a text, so only later in one can a word go without.
+    start, spellings = list(encode("\n")), set()
+    for word in params.bad_words:
+        for spelling in (word, " " + word.lstrip() if word.strip() else word):
+            spellings.add(tuple(encode(spelling)))
+        later = list(encode("\n" + word))
+        if later[: len(start)] == start:
+            spellings.add(tuple(later[len(start) :]))
     return tuple(sorted(filter(None, spellings)))
 
 

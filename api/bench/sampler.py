@@ -139,7 +139,8 @@ class _SamplerStep:
             request.py_draft_tokens = inputs.draft_tokens[index]
             request.py_draft_logits = inputs.draft_logits[index]
         scheduled = ScheduledRequests(generation_requests=self._requests)
-        sampler, outputs = self._sampler, {"logits": inputs.target_logits.flatten(end_dim=1)}
+        sampler = self._sampler
+        outputs = {"logits": inputs.target_logits.flatten(end_dim=1), "owned": True}
         return lambda: sampler.update_requests(sampler.sample_async(scheduled, outputs))
 
     def acceptance(self) -> float:

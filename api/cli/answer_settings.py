@@ -167,8 +167,8 @@ def _word_change(name: str, saved: dict[str, Any], now: dict[str, Any]) -> str:
     if name in _DIGESTS:
         return f"{label} differs"
     unset = getattr(_DEFAULTS, name, None)
-    before, after = (each.get(name, unset) for each in (saved, now))
-    before, after = ("unset" if value is None else json.dumps(value) for value in (before, after))
+    values = (each.get(name, unset) for each in (saved, now))
+    before, after = ("unset" if value is None else json.dumps(value) for value in values)
     return f"{label} was {before} and is now {after}"
 
 

@@ -1,6 +1,6 @@
 """Lets TensorRT-LLM's PyTorch executor use specstep's drafters and sampler.
 
-Written from the source of its release 1.4.0rc1 and tested with stand-ins: see `docs/tensorrt-llm.md`.
+Written for its release 1.4.0rc1 and tested with stand-ins: see `docs/tensorrt-llm.md`.
 """
 
 from specstep.trtllm.drafter import TrtllmDrafter

@@ -53,7 +53,9 @@ def test_a_drafter_that_misreports_its_distribution_fails_the_distribution_test(
     with LLM(target, draft=draft, draft_len=4, random_seed=0) as llm:
         sampler = llm._driver.executor.sampler
         sample_drafts = sampler.sample_drafts
-        sampler.sample_drafts = lambda *arguments, drawn: sample_drafts(*arguments, drawn=False)
+        sampler.sample_drafts = lambda requests, logits, *rest, drawn: sample_drafts(
+            requests, 100 * logits, *rest
+        )
         report = audit_llm(llm, SamplingParams(temperature=1), prompts=["a"])
     assert [finding.passed for finding in report.findings] == [True, True, False]
 

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from specstep import LLM, SamplingParams
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -17,7 +19,14 @@ def test_a_pages_examples_run(page, pair):
         code = code.replace(f"HuggingFaceTB/SmolLM2-{size}-Instruct", str(folder))
     names = {}
     exec(code, names)
-    assert "result" in names or "request" in names
+    if request := names.get("request"):
+        assert request.finish_reason == "length" and request.speculation.accepted
+        return
+    # The page's last call, made again without any draft.
+    result, params = names["result"], names.get("params", SamplingParams(max_tokens=40))
+    with LLM(pair.target) as llm:
+        [plain] = llm.generate(result.prompt_token_ids, params)
+    assert result.outputs[0].token_ids == plain.outputs[0].token_ids != []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

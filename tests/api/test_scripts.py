@@ -33,5 +33,6 @@ def test_the_embedded_loop_gives_the_greedy_text_of_the_executor(pair, run_scrip
     with LLM(pair.target) as llm:
         results = llm.generate(prompts, SamplingParams(max_tokens=32))
     assert all(repr(result.outputs[0].text) in out for result in results)
-    assert all(0 < int(a) < int(d) for a, d in re.findall(r"accepted (\d+) of (\d+)", out))
+    counts = re.findall(r"accepted (\d+) of (\d+)", out)
+    assert [0 < int(accepted) < int(drafted) for accepted, drafted in counts] == [True, True]
     assert not re.search("specstep.executor|PyExecutor", (SCRIPTS / "embed_in_loop.py").read_text())

@@ -18,8 +18,10 @@ def drafting_trace(drafter_type, target, draft, prompts, params):
     for request in requests:
         executor.add_request(request)
     while executor.has_requests:
-        drafting = [request for request in executor.step() if request.draft_tokens]
-        trace += [(request.draft_tokens, request.py_draft_logits.clone()) for request in drafting]
+        drafting = [request for request in executor.step() if request.py_draft_tokens]
+        trace += [
+            (request.py_draft_tokens, request.py_draft_logits.clone()) for request in drafting
+        ]
     return [request.output_token_ids for request in requests], trace
 
 

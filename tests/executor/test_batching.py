@@ -85,10 +85,12 @@ def test_a_request_that_ends_between_draft_and_verify_gets_no_token():
 
 
 @pytest.mark.parametrize("drafts", [[2, 3, 4, 5, 6, 7, 8], [2, -1, 4], [99], ["2"], None])
-def test_a_drafters_junk_is_cut(drafts):
+def test_a_drafters_junk_is_cut_with_one_warning(drafts, recwarn):
     drafter = FunctionDrafter(lambda request: drafts)
     executor = PyExecutor(TableEngine(counting_table(9)), make_sampler(), drafter)
     assert run(executor, [LlmRequest(0, [0], SamplingParams(max_tokens=4))]) == [[1, 2, 3, 4]]
+    is_junk = drafts in ([2, -1, 4], [99], ["2"])
+    assert ["FunctionDrafter drafted" in str(each.message) for each in recwarn] == [True] * is_junk
 
 
 def test_nan_logits_end_only_their_request():

@@ -191,6 +191,13 @@ def test_a_verifier_that_trusts_every_draft_fails_that_test():
     assert not follows_the_target(run(PyExecutor(TableEngine(P.log()), sampler, drafter), requests))
 
 
+def test_one_seed_over_many_prompts_keeps_their_variety(tmp_path):
+    prompts = [[i // 16, i % 16] for i in range(200)]
+    with LLM(table_checkpoint(tmp_path, torch.zeros(16))) as llm:
+        results = llm.generate(prompts, SamplingParams(max_tokens=8, temperature=1, seed=7, n=2))
+    assert len({output.text for result in results for output in result.outputs}) == 400
+
+
 def test_a_seed_fixes_the_text_whatever_ran_before_or_beside_it(pair):
     def seeded(seed):
         return SamplingParams(max_tokens=30, temperature=1, seed=seed)

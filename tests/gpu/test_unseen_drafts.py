@@ -1,14 +1,40 @@
 """The GPU's way through a step, on a CPU whose draft tokens claim to be on another device."""
 
+import re
+import sys
+
 import torch
 
 from specstep import LlmRequest, ModelDrafter, PyExecutor, SamplingParams, TorchSampler
 from support.native import native_engine
 
 
-def is_not_a_draft(tensor):
-    """Drafts are views of the drafter's `[requests, steps]` token buffer."""
-    return tensor.dtype != torch.int64 or tensor._base is None or tensor._base.dim() != 2
+def is_called_by_the_step():
+    """The CPU kernels stand in for a GPU's, and so may read what they like."""
+    caller = sys._getframe(2).f_globals["__name__"]
+    return bool(re.match(r"specstep\.(core|sampler|drafter|executor)", caller))
+
+
+def is_cpu(tensor):
+    return not (tensor.dtype == torch.int64 and is_called_by_the_step())
+
+
+class HostReads(torch.overrides.TorchFunctionMode):
+    """Lists the calls that would wait for a GPU."""
+
+    WAITING = frozenset(
+        {"item", "tolist", "numpy", "cpu", "nonzero", "equal"}
+        | {"__int__", "__float__", "__bool__", "__index__", "__contains__", "__array__"}
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in self.WAITING and is_called_by_the_step():
+            self.names.append(function.__name__)
+        return function(*args, **(kwargs or {}))
 
 
 def run_steps(pair, count):
@@ -29,12 +55,11 @@ def run_steps(pair, count):
 
 def test_drafts_that_the_host_never_reads_give_the_same_tokens(pair, monkeypatch):
     expected = run_steps(pair, 12)
-    reads, tolist = [], torch.Tensor.tolist
-    monkeypatch.setattr(torch.Tensor, "is_cpu", property(is_not_a_draft), raising=False)
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda self: reads.append(1) or tolist(self))
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(is_cpu), raising=False)
 
-    actual = run_steps(pair, 12)
+    with HostReads() as reads:
+        actual = run_steps(pair, 12)
 
     assert [request.tokens for request in actual] == [request.tokens for request in expected]
-    assert all(isinstance(request.draft_tokens, torch.Tensor) for request in actual)
-    assert len(reads) == 12
+    assert all(isinstance(request.verified_drafts, torch.Tensor) for request in actual)
+    assert reads.names == ["tolist"] * 12

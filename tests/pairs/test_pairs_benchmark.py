@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 from specstep.bench import pairs
+from specstep.models.transformers_engine import TransformersEngine
 from support.checkpoints import tiny_checkpoint
 from support.families import BYTE_TOKENS, RECURRENT, save_model, tiny_model
 
@@ -12,5 +15,17 @@ def test_the_benchmark_measures_and_renders_each_row(tmp_path, monkeypatch):
     )
     assert result["transformers"]["fixed"]["acceptance"] > 0.5
     assert all(result["tokenizers"][name]["same_text"] for name in ("fixed", "auto"))
-    assert result["hybrid"]["ratio"] > 0
     assert pairs.render(result).row_count == 4
+
+
+def test_the_hybrids_ratio_is_of_a_pass_of_four_rows_to_a_pass_of_one(monkeypatch):
+    rows, forward = [], TransformersEngine.forward
+
+    def counting(engine, feeds):
+        rows.append(feeds[0].length - engine.num_cached(0))
+        return forward(engine, feeds)
+
+    monkeypatch.setattr(TransformersEngine, "forward", counting)
+    monkeypatch.setattr(pairs, "time", SimpleNamespace(perf_counter=lambda: sum(rows)))
+    result = pairs.time_hybrid_passes(RECURRENT["nemotron_h"] | {"vocab_size": 64}, repeats=3)
+    assert (result["one_row_ms"], result["four_rows_ms"], result["ratio"]) == (1000, 4000, 4)

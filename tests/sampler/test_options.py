@@ -184,6 +184,7 @@ def test_a_logits_processor_sees_the_tokens_before_each_row(device, in_place):
         logits[(sum(tokens) + 1) % 5] += 100
         return None if in_place else logits
 
+    count_up.stateless = True
     model = torch.zeros(5, 5, device=device)
     request = make_request(temperature=1, logits_processor=count_up, max_tokens=5)
     assert generate(make_sampler(), [request], model, model, k=4) == [[1, 2, 4, 3, 1]]

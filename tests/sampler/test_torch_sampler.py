@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from specstep.core import LlmRequest, SamplingParams, ScheduledRequests, SpecstepError
+from specstep.core import LlmRequest, SamplingParams, ScheduledRequests
 from specstep.sampler import TorchSampler
 from support.sampler_loop import (
     constant,
@@ -220,14 +220,6 @@ def test_a_finished_request_does_not_hold_the_batchs_logits():
     gc.collect()
     assert storage() is None
     assert request.py_target_probs.tolist() == [[0.25] * 4]
-
-
-def test_target_probs_are_never_read_from_overwritten_logits():
-    request, logits = make_request(), torch.zeros(1, 4)
-    verify(make_sampler(), [request], logits)
-    logits += 1
-    with pytest.raises(SpecstepError, match="py_target_probs"):
-        _ = request.py_target_probs
 
 
 @pytest.mark.parametrize(

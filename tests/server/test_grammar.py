@@ -8,6 +8,7 @@ import torch
 
 from specstep import LLM, GrammarCompiler, RequestError, SamplingParams
 from specstep import GuidedDecodingParams as Guide
+from specstep.core.grammar import GRAMMAR_LIMIT
 from support.checkpoints import EOS_ID, table_checkpoint
 from support.engines import FunctionDrafter
 from support.pairs import is_idle, visible
@@ -138,3 +139,40 @@ def test_without_llguidance_the_error_names_the_extra(llm, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
     with pytest.raises(RequestError, match=r"specstep\[grammar\]"):
         run(llm, Guide(regex="new"))
+
+
+@pytest.mark.parametrize("draft_len", [0, 3])
+def test_a_stop_token_ends_a_form_only_where_it_is_complete(llm, draft_len):
+    options = {"draft_len": draft_len, "temperature": 1, "seed": 0}
+    letters = run(llm, Guide(regex="[a-z]{4}"), stop_token_ids=[99], logit_bias={99: 50}, **options)
+    assert re.fullmatch("[a-z]{4}", letters.text)
+    numbers = {"type": "array", "items": {"const": 1}}
+    array = run(
+        llm, Guide(json=numbers), stop_token_ids=[44], logit_bias={44: 50, 49: 40}, **options
+    )
+    assert json.loads(array.text) == [1]
+
+
+def test_a_limit_in_mid_output_blames_the_grammar_and_no_other_request(llm):
+    guide = Guide(regex=r"(\w{1,20} ?){1,100}\.")
+    params = SamplingParams(guided_decoding=guide, allowed_token_ids=[97], max_tokens=2000)
+    failed, other = llm.generate(["a", "b"], [params, SamplingParams(max_tokens=3)])
+    assert failed.outputs[0].error.startswith(GRAMMAR_LIMIT)
+    assert other.outputs[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"type": ["integer", "null"], "exclusiveMinimum": -(2**63), "maximum": 2**64 - 1},
+        {"type": "number", "minimum": -sys.float_info.max, "maximum": sys.float_info.max},
+        {"anyOf": [{"type": "integer", "minimum": -(2**63), "exclusiveMaximum": 2**63}]},
+    ],
+)
+@pytest.mark.parametrize("sign", [-99, 99])
+def test_the_bounds_of_int64_and_of_floats_are_taken_and_kept(llm, field, sign):
+    schema = {"type": "object", "properties": {"const": field}, "required": ["const"]}
+    bias = {ord("-"): sign, ord("9"): 60, ord("."): -99, ord(","): -99, ord("}"): 30}
+    output = run(llm, Guide(json=schema), logit_bias=bias, max_tokens=300)
+    assert 10**17 < abs(json.loads(output.text)["const"]) < 2**63

@@ -27,8 +27,9 @@ def test_chat_equals_the_library_at_temperature_one(client, library):
     ]
     assert answer.usage.prompt_tokens == len(result.prompt_token_ids)
     assert answer.usage.completion_tokens == sum(len(out.token_ids) for out in result.outputs)
-    accepted = answer.usage.completion_tokens_details.accepted_prediction_tokens
-    assert 0 < accepted == answer.speculation["accepted"] <= answer.speculation["drafted"]
+    details = answer.usage.completion_tokens_details
+    assert details.accepted_prediction_tokens == details.rejected_prediction_tokens == 0
+    assert 0 < answer.speculation["accepted"] <= answer.speculation["drafted"]
 
 
 def test_a_chat_stream_joins_to_the_whole_answer(client):

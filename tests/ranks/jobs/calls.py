@@ -65,6 +65,37 @@ def check_clients_may_join_in_another_order_on_each_rank():
         assert visible(pool.map(join, CLIENTS, delays)) == SOLO
 
 
+def check_calls_that_differ_in_one_option_are_not_swapped():
+    def forcing(token):
+        return params(logits_processor=lambda _, logits: logits.index_fill(0, token, 99))
+
+    async def call(place, delay):
+        await asyncio.sleep(delay)
+        options, salt = calls[place]
+        return (await llm.generate_async("a" * 40, options, cache_salt=salt)).outputs[0].token_ids
+
+    async def both():
+        return await asyncio.gather(call(0, 0.1 * RANK), call(1, 0.1 * (1 - RANK)))
+
+    with load(draft_len=3, strict_ranks=True) as llm:
+        calls = [(forcing(torch.tensor(token)), None) for token in (65, 66)]
+        assert [set(tokens) for tokens in asyncio.run(both())] == [{65}, {66}]
+        calls = [(GREEDY, "one"), (GREEDY, "two")]
+        for _ in range(2):
+            assert asyncio.run(both()) == [visible(run_alone("a" * 40, GREEDY))[0][0]] * 2
+
+
+def check_processors_may_hold_their_rank_within_one_call():
+    def forcing(token, rank=RANK):
+        return params(
+            logits_processor=lambda _, logits, rank=rank: logits[token].fill_(99) and None
+        )
+
+    with load(strict_ranks=True) as llm:
+        results = llm.generate(["a", "a"], [forcing(65), forcing(66)])
+    assert [set(result.outputs[0].token_ids) for result in results] == [{65}, {66}]
+
+
 def check_a_request_at_the_limit_runs_beside_one_with_room():
     prompts, options = [[1] * 30, [2] * 5], SamplingParams(ignore_eos=True)
     with load(draft_len=4, max_seq_len=32) as llm:

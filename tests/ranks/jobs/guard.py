@@ -133,4 +133,11 @@ def check_an_mpi4py_communicator_guards_someones_own_loop():
     assert_same_everywhere(tokens)
 
 
+def check_other_prompts_of_one_length_in_someones_own_loop_are_an_error():
+    sampler = TorchSampler(TorchSampler.Args(max_seq_len=99), WORLD)
+    scheduled = ScheduledRequests(context_requests=[LlmRequest(0, [RANK, 1], params())])
+    with pytest.raises(RankError, match="prompt"):
+        sampler.update_requests(sampler.sample_async(scheduled, {"logits": torch.zeros(1, 4)}))
+
+
 main(globals())
