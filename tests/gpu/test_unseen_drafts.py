@@ -12,7 +12,7 @@ from support.native import native_engine
 def is_called_by_the_step():
     """The CPU kernels stand in for a GPU's, and so may read what they like."""
     caller = sys._getframe(2).f_globals["__name__"]
-    return bool(re.match(r"specstep\.(core|sampler|drafter|executor)", caller))
+    return bool(re.match(r"specstep\.(core|models|sampler|drafter|executor)", caller))
 
 
 def is_cpu(tensor):
