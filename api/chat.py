@@ -47,6 +47,11 @@ class ChatEncoder:
         except Exception as error:  # A template is a program, and raises what it likes.
             raise RequestError(f"the chat template refused the conversation: {error}") from error
 
+    @staticmethod
+    def as_written(text: str) -> str:
+        """Takes the marks out of what `render` returned."""
+        return text.replace(_QUOTE, "")
+
     def encode(self, text: str) -> list[int]:
         """Tokenises what `render` returned."""
         pattern = self._pattern(text)

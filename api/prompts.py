@@ -20,6 +20,8 @@ Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 
 # No text comes near this average, so a longer prompt is refused without being tokenised.
 _MAX_CHARACTERS_PER_TOKEN = 128
+_FIRST_CHARACTERS_PER_TOKEN = 6
+_CUT_TOKENS = 64  # Cutting a text within a word gives fewer tokens more than this.
 
 
 class JobBuilder:
@@ -104,22 +106,35 @@ class JobBuilder:
         chat = self._chat
         if chat is None or not chat.is_current():
             chat = self._chat = ChatEncoder(self._tokenizer())
-        self._check_length(sum(len(message["content"]) for message in messages))
-        return chat.encode(self._check_text(chat.render(messages)))
+        # Only by characters, since a template may leave out much, such as earlier reasoning.
+        self._check_characters(sum(len(message["content"]) for message in messages))
+        text = chat.render(messages)
+        self._check_text(chat.as_written(text))
+        return chat.encode(text)
 
     def _check_text(self, text: str) -> str:
+        """Refuses a text that is far too long, by tokenising no more of its start than shows it."""
         if not text:
             raise RequestError("the prompt is empty")
-        self._check_length(len(text))
-        return check_text("the prompt", text)
+        self._check_characters(len(text))
+        check_text("the prompt", text)
+        most = self._executor.max_seq_len + _CUT_TOKENS
+        end = most * _FIRST_CHARACTERS_PER_TOKEN
+        while 2 * end < len(text):
+            if len(self._tokenizer().encode(text[:end], verbose=False)) > most:
+                raise self._too_long(len(text))
+            end *= 2
+        return text
 
-    def _check_length(self, characters: int) -> None:
-        limit = self._executor.max_seq_len
-        if characters > limit * _MAX_CHARACTERS_PER_TOKEN:
-            raise RequestError(
-                f"the prompt has {characters} characters, too many for the context limit of "
-                f"{limit} tokens"
-            )
+    def _check_characters(self, count: int) -> None:
+        if count > self._executor.max_seq_len * _MAX_CHARACTERS_PER_TOKEN:
+            raise self._too_long(count)
+
+    def _too_long(self, characters: int) -> RequestError:
+        return RequestError(
+            f"the prompt has {characters} characters, too many for the context limit of "
+            f"{self._executor.max_seq_len} tokens"
+        )
 
     def _tokenizer(self) -> Any:
         if self._checkpoint.tokenizer is None:

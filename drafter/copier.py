@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
+from weakref import WeakValueDictionary
 
 from specstep.core.request import LlmRequest
 from specstep.drafter.suffix_automaton import SuffixAutomaton
@@ -29,9 +30,9 @@ class Match:
 class _PredictionCursor:
     """Follows the output through a prediction, and finds its place again after an edit."""
 
-    def __init__(self, prediction: Sequence[int]) -> None:
+    def __init__(self, prediction: Sequence[int], automaton: SuffixAutomaton) -> None:
         self._prediction = prediction
-        self._automaton = SuffixAutomaton(prediction)
+        self._automaton = automaton
         self._state, self._longest = 0, 0
         self._anchor = 0  # The last place that was matched beyond doubt.
         self._position, self._length = 0, _SURE_MATCH
@@ -65,6 +66,7 @@ class Copier:
         self._owners: dict[int, LlmRequest] = {}
         self._histories: dict[int, SuffixAutomaton] = {}
         self._cursors: dict[int, _PredictionCursor] = {}
+        self._shared: WeakValueDictionary[tuple[int, ...], SuffixAutomaton] = WeakValueDictionary()
 
     def find_match(self, request: LlmRequest, limit: int) -> Match | None:
         """Returns the best match, with at most `limit` tokens to copy."""
@@ -94,11 +96,18 @@ class Copier:
         if self._owners.get(request.request_id) is not request:  # An id may be used again.
             self.free(request.request_id)
             self._owners[request.request_id] = request
-            self._histories[request.request_id] = SuffixAutomaton()
+            prompt = request.prompt_token_ids if request.sampling_params.n > 1 else ()
+            self._histories[request.request_id] = self._index(tuple(prompt)).fork()
         history = self._histories[request.request_id]
         for token in request.tokens[len(history) :]:
             history.append(token)
         return history
+
+    def _index(self, tokens: tuple[int, ...]) -> SuffixAutomaton:
+        """Builds an index once for all the samples that use it."""
+        if (index := self._shared.get(tokens)) is None:
+            index = self._shared[tokens] = SuffixAutomaton(tokens)
+        return index
 
     def _in_history(self, request: LlmRequest, limit: int) -> Match | None:
         length, end = self._history(request).repeat
@@ -111,7 +120,10 @@ class Copier:
         if not request.prediction_ids:
             return None
         if request.request_id not in self._cursors:
-            self._cursors[request.request_id] = _PredictionCursor(request.prediction_ids)
+            prediction = request.prediction_ids
+            self._cursors[request.request_id] = _PredictionCursor(
+                prediction, self._index(prediction)
+            )
         cursor = self._cursors[request.request_id]
         for token in request.tokens[request.prompt_len + cursor.num_seen :]:
             cursor.advance(token)

@@ -1,5 +1,6 @@
 """Longest-suffix matching in a growing list of tokens."""
 
+import copy
 from collections.abc import Iterable
 
 
@@ -17,6 +18,7 @@ class SuffixAutomaton:
         self._end = [0]
         self._last = 0
         self._repeat = (0, 0)
+        self._base: SuffixAutomaton | None = None
         for token in tokens:
             self.append(token)
 
@@ -33,13 +35,20 @@ class SuffixAutomaton:
         """The state of that suffix, from which `follow` can track a continuation of the text."""
         return max(self._link[self._last], 0)
 
+    def fork(self) -> "SuffixAutomaton":
+        """Returns a copy that shares edges until it changes them. This one must grow no more."""
+        other = copy.copy(self)
+        other._edges, other._link, other._end = self._edges[:], self._link[:], self._end[:]
+        other._longest, other._base = self._longest[:], self
+        return other
+
     def append(self, token: int) -> None:
         """Adds a token to the end of the text."""
         edges, link, longest = self._edges, self._link, self._longest
         state, length = self._last, len(self) + 1
         self._last = new = self._add_state({}, 0, length, length)
         while state >= 0 and token not in edges[state]:
-            edges[state][token] = new
+            self._own_edges(state)[token] = new
             state = link[state]
         if state >= 0:
             old = link[new] = edges[state][token]
@@ -48,7 +57,7 @@ class SuffixAutomaton:
                     edges[old].copy(), link[old], longest[state] + 1, self._end[old]
                 )
                 while state >= 0 and edges[state].get(token) == old:
-                    edges[state][token] = split
+                    self._own_edges(state)[token] = split
                     state = link[state]
                 link[old] = link[new] = split
         repeated = link[new]
@@ -75,6 +84,12 @@ class SuffixAutomaton:
     def end(self, state: int) -> int:
         """Returns the position after one occurrence of a state's runs."""
         return self._end[state]
+
+    def _own_edges(self, state: int) -> dict[int, int]:
+        base, edges = self._base, self._edges
+        if base is not None and state < len(base._edges) and edges[state] is base._edges[state]:
+            edges[state] = edges[state].copy()
+        return edges[state]
 
     def _add_state(self, edges: dict[int, int], link: int, longest: int, end: int) -> int:
         self._edges.append(edges)

@@ -37,7 +37,8 @@ class Scheduler:
     """First come, first served. When the cache is full, the newest request makes way.
 
     No caller shuts out the others: shorter prompts get half of each step beside a long one, and a
-    group of requests that could fill most of the batch lets one of every other group run.
+    group of requests that could fill most of the batch lets one of every other group run. The
+    drafts that a group's requests fix for themselves count against `max_num_tokens` too.
 
     Args:
         engine: The target.
@@ -82,10 +83,11 @@ class Scheduler:
         if had_room:
             self._let_in_another_group()
         scheduled, prompts = ScheduledRequests(), []
+        asked: Counter[int | None] = Counter()
         for request in self.running.values():
             if request.is_mid_prompt:
                 prompts.append(request)
-            else:
+            elif self._has_turn(request, asked):
                 self._add_generation(scheduled, request)
         budget = self.limits.max_num_tokens
         if prompts and self._num_left(prompts[0]) > budget:
@@ -97,6 +99,19 @@ class Scheduler:
             budget -= self._add_context(scheduled, admitted, budget)
         self._last_groups = {request.group for request in scheduled.all_requests()}
         return scheduled
+
+    def _has_turn(self, request: LlmRequest, asked: Counter[int | None]) -> bool:
+        """Has a request sit out once its group has fixed many drafts, and counts its own if not.
+
+        Shortening them would make its text depend on the batch, under rejection or block.
+        """
+        share = self.limits.max_num_tokens // (2 if len(self._group_sizes) == 1 else 8)
+        if request.group is not None and asked[request.group] >= max(share, 1):
+            return False
+        asked[request.group] += min(
+            request.sampling_params.draft_len or 0, self.limits.max_draft_len
+        )
+        return True
 
     def _add_shorter_prompts(
         self, scheduled: ScheduledRequests, prompts: list[LlmRequest], budget: int, may_admit: bool

@@ -1,4 +1,4 @@
-"""The edits that stay the same from step to step, built once for all samples of a prompt."""
+"""The edits that stay the same from step to step, shared by requests with the same options."""
 
 import math
 from collections.abc import Iterable
@@ -23,8 +23,7 @@ class FixedEdits:
     """
 
     def __init__(self, request: LlmRequest, vocab: int, device: torch.device) -> None:
-        self._sources = _sources(request)  # While they live, no other object has their ids.
-        params = request.sampling_params
+        params = self._params = request.sampling_params  # While it lives, no other has its id.
         self.offsets = self.bad_words = None
         if params.allowed_token_ids or params.logit_bias:
             # Ids beyond the vocabulary all go to one more place, which is then cut off.
@@ -46,15 +45,11 @@ _in_use: WeakValueDictionary[tuple[object, ...], FixedEdits] = WeakValueDictiona
 
 
 def fixed_edits_of(request: LlmRequest, vocab: int, device: torch.device) -> FixedEdits:
-    """Returns the request's edits, which it shares with its running forks."""
-    key = (*map(id, _sources(request)), vocab, device)
+    """Returns the request's edits, which it shares with running requests of the same options."""
+    key = (id(request.sampling_params), request.bad_word_ids, request.end_token_ids, vocab, device)
     if (edits := _in_use.get(key)) is None:
         edits = _in_use[key] = FixedEdits(request, vocab, device)
     return edits
-
-
-def _sources(request: LlmRequest) -> tuple[object, ...]:
-    return request.sampling_params, request.bad_word_ids, request.end_token_ids
 
 
 def _clipped(tokens: Iterable[int], vocab: int) -> Tensor:

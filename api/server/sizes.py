@@ -45,13 +45,17 @@ def check_options(body: Body, bounds: Bounds) -> None:
         )
         raise ApiError(400, message, param="bad_words")
     _check_forms(body)
-    for prompt in body.prompts if isinstance(body, CompletionBody) else ():
-        if isinstance(prompt, list) and (last := max(prompt, default=0)) >= bounds.vocab_size:
+    prompts = body.prompts if isinstance(body, CompletionBody) else ()
+    for param, name, ids in (
+        *(("prompt", "the prompt", prompt) for prompt in prompts),
+        ("allowed_token_ids", "allowed_token_ids", body.allowed_token_ids),
+    ):
+        if isinstance(ids, list) and (last := max(ids, default=0)) >= bounds.vocab_size:
             message = (
-                f"token id {str(last)[: limits.MAX_NAME_CHARACTERS]} in the prompt is out of "
+                f"token id {str(last)[: limits.MAX_NAME_CHARACTERS]} in {name} is out of "
                 f"range: the vocabulary has ids 0 to {bounds.vocab_size - 1}"
             )
-            raise ApiError(400, message, param="prompt")
+            raise ApiError(400, message, param=param)
 
 
 def check_logprob_entries(

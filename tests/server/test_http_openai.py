@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from specstep import SamplingParams
-from support.servers import CHAT, HELLO, TEXT, client_of
+from support.servers import CHAT, HELLO, TEXT, client_of, start_server
 
 # The client calls `/v1/completions` deprecated, and warns as it sends a parsed message back.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated", "ignore:Pydantic serializer")
@@ -30,6 +30,44 @@ def test_chat_equals_the_library_at_temperature_one(client, library):
     details = answer.usage.completion_tokens_details
     assert details.accepted_prediction_tokens == details.rejected_prediction_tokens == 0
     assert 0 < answer.speculation["accepted"] <= answer.speculation["drafted"]
+
+
+def test_only_a_predictions_drafts_are_prediction_tokens(pair):
+    options = {"model": "tiny", "messages": HELLO, "extra_body": {"guided_choice": ["so it is"]}}
+    prediction = {"type": "content", "content": "so it is"}
+    with start_server(pair, "--draft", "ngram") as server:
+        answer = client_of(server).chat.completions.create(**options, prediction=prediction)
+    assert 0 < answer.usage.completion_tokens_details.accepted_prediction_tokens <= 8
+
+
+def test_clients_harmless_defaults_are_taken(client):
+    options = {"verbosity": "medium", "reasoning_effort": "none", "prompt_cache_retention": "24h"}
+    stream = client.chat.completions.create(
+        messages=HELLO,
+        stream=True,
+        stream_options={"include_obfuscation": True},
+        **SEEDED,
+        **options,
+    )
+    whole = client.chat.completions.create(messages=HELLO, **SEEDED)
+    text = "".join(chunk.choices[0].delta.content for chunk in stream)
+    assert text == whole.choices[0].message.content
+
+
+def test_a_seed_of_minus_one_is_random(client):
+    options = {"model": "tiny", "prompt": "a", "seed": -1, "temperature": 2, "max_tokens": 24}
+    assert len({client.completions.create(**options).choices[0].text for _ in range(4)}) > 1
+
+
+def test_a_prompt_that_fills_the_context_can_be_scored(client):
+    options = {"model": "tiny", "prompt": [7] * 2048, "max_tokens": 0, "echo": True}
+    scored, echoed = (
+        client.completions.create(**options, logprobs=1),
+        client.completions.create(**options),
+    )
+    assert len(scored.choices[0].logprobs.token_logprobs) == 2048
+    assert echoed.choices[0].text == scored.choices[0].text == "\x07" * 2048
+    assert (scored.usage.completion_tokens, scored.choices[0].finish_reason) == (0, "length")
 
 
 def test_a_chat_stream_joins_to_the_whole_answer(client):
