@@ -20,7 +20,7 @@ def test_a_pages_examples_run(page, pair):
     names = {}
     exec(code, names)
     if request := names.get("request"):
-        assert request.finish_reason == "length" and request.speculation.accepted
+        assert request.num_output_tokens == 40 and request.speculation.accepted
         return
     # The page's last call, made again without any draft.
     result, params = names["result"], names.get("params", SamplingParams(max_tokens=40))
