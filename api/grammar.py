@@ -30,6 +30,7 @@ _CACHED_GRAMMARS = 16
 # A long grammar can overflow llguidance's stack or keep it busy for minutes, and a thread cannot be
 # stopped. So it is first compiled in a small process, with a quarter of the usual stack.
 _TRIAL_CHARACTERS = 4096
+_HUGE_NUMBER = re.compile(r"\d{19}|\de\+\d")  # Its conversion to a pattern may never end.
 _TRIAL = """
 import resource, sys, threading, llguidance
 resource.setrlimit(resource.RLIMIT_CPU, (2, 2))
@@ -104,7 +105,8 @@ class GrammarCompiler:
         if kind == "regex":
             source = f"/{llguidance.regex_to_lark(source, use_ascii='d')}/"
         lark = _PREAMBLE + source
-        if len(lark) > _TRIAL_CHARACTERS and not _survives_trial(lark):
+        is_risky = len(lark) > _TRIAL_CHARACTERS or _HUGE_NUMBER.search(lark)
+        if is_risky and not _survives_trial(lark):
             raise _unusable(kind, "it is too complex to compile")
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self.vocabulary(), lark, log_level=0, limits=limits)
@@ -143,7 +145,8 @@ class GuidedGrammar:
         vars(self).pop("_matcher", None)
         self._kept: list[int] = []
         self._ahead: list[int] = []
-        # Mask `i` follows `_ahead[:i]`. It is `None` where the output is over.
+        # Mask `i` follows `_ahead[:i]`, and its extra last place says whether the output may end.
+        # It is `None` where the output is over.
         self._masks: list[np.ndarray | None] = []
 
     def allowed(self, drafts: Sequence[int], first_row: int = 0) -> Tensor:
@@ -154,11 +157,19 @@ class GuidedGrammar:
             if mask is None:
                 break
             if row >= first_row:
-                rows[row - first_row] = mask
+                rows[row - first_row] = mask[:-1]
             if row == len(drafts) or not self._continues(mask, drafts[row]):
                 break
             self._follow(row, drafts[row])
         return torch.from_numpy(rows)
+
+    def may_end_after(self, drafts: Sequence[int]) -> bool:
+        """See `Grammar.may_end_after`."""
+        for depth, token in enumerate(drafts):
+            self._mask(depth)
+            self._follow(depth, token)
+        mask = self._mask(len(drafts))
+        return mask is None or bool(mask[-1])
 
     def is_complete_after(self, drafts: Sequence[int]) -> bool:
         """See `Grammar.is_complete_after`."""
@@ -177,7 +188,8 @@ class GuidedGrammar:
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def _continues(self, mask: np.ndarray, token: int) -> bool:
-        return 0 <= token < self._size and bool(mask[token]) and not self._is_end[token]
+        is_legal = 0 <= token < self._size and bool(mask[token])
+        return is_legal and not (self._is_end[token] and mask[-1])
 
     def _follow(self, depth: int, token: int) -> None:
         """Makes `token` the one at `depth` among those ahead of the output."""
@@ -205,9 +217,9 @@ class GuidedGrammar:
         if matcher.is_error():
             raise GrammarLimitError(_cause(matcher.get_error()), len(self._ahead))
         mask = np.unpackbits(bits, count=self._size + 1, bitorder="little").view(bool)
-        # A token that ends the request may come only where the form is complete, even if its text
-        # would fit the form elsewhere.
-        return np.where(self._is_end, mask[self._size], mask[: self._size])
+        if mask[-1]:
+            mask[:-1] |= self._is_end
+        return mask
 
 
 def _source(guide: GuidedDecodingParams) -> tuple[str, str]:

@@ -1,6 +1,8 @@
 """Prepares a JSON schema for llguidance."""
 
 import json
+import math
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +12,9 @@ MAX_SCHEMA_DEPTH = 100
 _DEFAULTS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 # llguidance reads a bound as a float and then as an int64. This is the last that survives both.
 _LARGEST_NUMBER = 2**63 - 1024
+_INT64_MAX = 2**63 - 1  # It survives too, since the conversion saturates.
 _LARGEST_COUNT = 2**31 - 1
-_DATA = ("const", "enum", "default", "examples")
+_NOTES = ("default", "examples")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 
 
@@ -53,13 +56,33 @@ def _narrow(schema: Any) -> Any:
     for key, value in schema.items():
         if key in _BY_NAME and isinstance(value, dict):
             narrowed[key] = {name: _narrow(each) for name, each in value.items()}
+        elif key in ("const", "enum"):
+            _check_literals(value)
         elif not isinstance(value, int | float):
-            narrowed[key] = value if key in _DATA else _narrow(value)
+            narrowed[key] = value if key in _NOTES else _narrow(value)
         elif key in ("minimum", "exclusiveMinimum"):
-            narrowed[key] = max(value, -_LARGEST_NUMBER)
+            narrowed[key] = -_round_down(-value)
+        elif key == "maximum" and schema.get("type") == "integer" and value >= _INT64_MAX:
+            narrowed[key] = _INT64_MAX
         elif key in ("maximum", "exclusiveMaximum"):
-            is_exact = key == "maximum" and schema.get("type") == "integer"  # It saturates.
-            narrowed[key] = min(value, 2**63 - 1 if is_exact else _LARGEST_NUMBER)
+            narrowed[key] = _round_down(value)
         elif key in ("maxLength", "maxItems"):
             narrowed[key] = min(value, _LARGEST_COUNT)
     return narrowed
+
+
+def _round_down(bound: float) -> float:
+    """Returns the largest number up to `bound` that llguidance holds, if it holds any."""
+    if not bound >= -_LARGEST_NUMBER:
+        raise ValueError(f"its bounds leave no number within ±{_LARGEST_NUMBER}")
+    bound = min(bound, _LARGEST_NUMBER)
+    return int(math.nextafter(bound, -math.inf)) if float(bound) > bound else bound
+
+
+def _check_literals(value: Any) -> None:
+    if isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_literals(each)
+    elif isinstance(value, int | float) and value != _INT64_MAX:
+        if abs(value) > _LARGEST_NUMBER or float(value) != value:
+            raise ValueError(f"llguidance cannot write {reprlib.repr(value)} exactly; use a regex")

@@ -18,7 +18,7 @@ from specstep.driver import Driver
 from specstep.job import Job
 from specstep.model_defaults import default_sampling_params
 from specstep.outputs import RequestOutput
-from specstep.prompts import Conversation, JobBuilder, Prompt
+from specstep.prompts import Conversation, JobBuilder, Prompt, without_shared_state
 from specstep.ranks.startup import start
 from specstep.settings import Settings
 from specstep.speculative_config import apply_configs
@@ -270,7 +270,7 @@ class LLM:
         jobs: list[Job] = []
         create = partial(self._builder.create, streams=False, cache_salt=cache_salt)
         try:
-            for prompt, own in zip(prompts, each, strict=True):
+            for prompt, own in zip(prompts, without_shared_state(each), strict=True):
                 jobs.append(create(prompt, own, beside=jobs[0] if jobs else None))
         except ValueError as error:
             if len(prompts) == 1:

@@ -1,11 +1,14 @@
 """Turns prompts and conversations into checked requests."""
 
+import dataclasses
 import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from specstep.chat import ChatEncoder
 from specstep.core.errors import RequestError
+from specstep.core.processors import may_have_state, stateful_ids
 from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import SamplingParams
 from specstep.core.validation import bad_value, check_text, check_token_ids
@@ -22,6 +25,22 @@ Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 _MAX_CHARACTERS_PER_TOKEN = 128
 _FIRST_CHARACTERS_PER_TOKEN = 6
 _CUT_TOKENS = 64  # Cutting a text within a word gives fewer tokens more than this.
+
+
+def without_shared_state(each: Sequence[Any]) -> list[Any]:
+    """Turns drafts off in the `SamplingParams` that share a processor which may have state.
+
+    It must see their tokens in turn, as in plain decoding, and drafts would let one run ahead.
+    """
+    held = [stateful_ids(getattr(params, "logits_processor", None)) for params in each]
+    users = Counter(key for keys in held for key in keys)
+    shared = {
+        id(params): params
+        for params, keys in zip(each, held, strict=True)
+        if isinstance(params, SamplingParams) and any(users[key] > 1 for key in keys)
+    }
+    plain = {key: dataclasses.replace(params, draft_len=0) for key, params in shared.items()}
+    return [plain.get(id(params), params) for params in each]
 
 
 class JobBuilder:
@@ -71,6 +90,8 @@ class JobBuilder:
             token_ids = self._tokenizer().encode(text, add_special_tokens=True, verbose=False)
         with self._id_lock:
             request_id, self._next_id = self._next_id, self._next_id + params.n
+        if params.n > 1 and may_have_state(params.logits_processor):
+            params = dataclasses.replace(params, draft_len=0)  # See `without_shared_state`.
         group = beside.submission.group if beside else request_id
         submission = Submission(request_id, text, token_ids, params, cache_salt, group)
         return self.build(submission, streams=streams)

@@ -36,6 +36,9 @@ class Grammar(Protocol):
             GrammarLimitError: A row is too costly to work out.
         """
 
+    def may_end_after(self, drafts: Sequence[int]) -> bool:
+        """Says whether the form is whole after these legal drafts. If not, a stop token is text."""
+
     def is_complete_after(self, drafts: Sequence[int]) -> bool:
         """Says whether `accept` would return True for the last of these legal drafts."""
 

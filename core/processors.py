@@ -32,6 +32,11 @@ def may_have_state(processors: LogitsProcessors | None) -> bool:
     return any(getattr(each, "stateless", None) is not True for each in each_processor(processors))
 
 
+def stateful_ids(processors: LogitsProcessors | None) -> set[int]:
+    """Returns the `id` of each that may have state."""
+    return {id(each) for each in each_processor(processors) if may_have_state(each)}
+
+
 def is_from_transformers(processor: Any) -> bool:
     """Says whether it takes `[1, tokens]` ids and `[1, vocab]` logits, as transformers' do."""
     return any(base.__module__.startswith("transformers.") for base in type(processor).__mro__)

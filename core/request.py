@@ -24,6 +24,7 @@ from specstep.core.sampling_params import SamplingParams
 from specstep.core.text import OutputText, Tokenizer
 from specstep.core.token_hash import extend_hash
 from specstep.core.validation import check_int, check_token_ids
+from specstep.core.watched_list import WatchedList
 
 
 class LlmRequest:
@@ -48,6 +49,7 @@ class LlmRequest:
             `[k]` int64 tensor that stays on a GPU.
         draft_logits: `[k, vocab]` raw logits that they were drawn from, or `None`.
         drawn_tokens: What a sampler has drawn for the next step.
+        drafts_were_replaced: Whether the drafts were changed after their logits were set.
         drafts_are_predicted: Whether the drafts are copied from `sampling_params.prediction`.
         verified_drafts: The drafts of the last step.
         speculation: How well all drafts have fared.
@@ -111,7 +113,7 @@ class LlmRequest:
         self.draft_tokens: list[int] | Tensor = []
         self.draft_logits: Tensor | None = None
         self.drawn_tokens: list[int | Tensor] = []
-        self.drafts_are_predicted = False
+        self.drafts_are_predicted = self.drafts_were_replaced = False
         self.verified_drafts: list[int] | Tensor = []
         self._verified_logits: Tensor | None = None
         self._shows_verified = False
@@ -158,12 +160,15 @@ class LlmRequest:
 
         A step uses them up. They can be read until the next step asks for `feed` or `num_logits`.
         """
-        drafts = self.verified_drafts if self.shows_used_drafts else self.draft_tokens
-        return drafts.tolist() if isinstance(drafts, Tensor) else drafts
+        is_used = self.shows_used_drafts
+        drafts = self.verified_drafts if is_used else self.draft_tokens
+        listed = drafts.tolist() if isinstance(drafts, Tensor) else drafts
+        is_watched = is_used or self.draft_logits is not None
+        return WatchedList(listed, self._take_edited_drafts) if is_watched else listed
 
     @py_draft_tokens.setter
     def py_draft_tokens(self, tokens: Sequence[int] | Tensor | None) -> None:
-        self._hide_used_drafts()
+        self._take_edited_drafts([])
         on_device = isinstance(tokens, Tensor) and tokens.device.type != "cpu"
         if isinstance(tokens, Tensor):
             self.draft_tokens = tokens.long() if on_device else tokens.tolist()
@@ -179,6 +184,8 @@ class LlmRequest:
     @py_draft_logits.setter
     def py_draft_logits(self, logits: Tensor | None) -> None:
         self.draft_logits, self._verified_logits = logits, None
+        if self.drafts_were_replaced:
+            self.drafts_were_replaced, self.drawn_tokens = False, []
 
     @property
     def shows_used_drafts(self) -> bool:
@@ -294,8 +301,8 @@ class LlmRequest:
         trial = copy.copy(self)
         trial.tokens, trial.grammar, text = self.tokens.copy(), None, self.output_text
         trial.output_text = text.fork() if text and self.sampling_params.stop else None
-        for token in drafts:
-            trial._add_token(token, max_seq_len)
+        for depth, token in enumerate(drafts):
+            trial._add_token(token, max_seq_len, self._is_end(token, drafts[:depth]))
         return trial.is_finished or bool(self.grammar and self.grammar.is_complete_after(drafts))
 
     def num_kept_of(self, drafts: list[int] | Tensor) -> int:
@@ -324,7 +331,7 @@ class LlmRequest:
         while kept < len(tokens) and not self.is_finished:
             source = "accepted" if kept < num_accepted else last if num_drafts else "plain"
             self.py_result.token_sources.append(source)
-            self._add_token(tokens[kept], max_seq_len)
+            self._add_token(tokens[kept], max_seq_len, self._is_end(tokens[kept]))
             kept += 1
         self.py_result.logprobs.extend(logprobs[:kept])
         self.context_chunk = None
@@ -373,15 +380,25 @@ class LlmRequest:
 
     def _use_up_drafts(self) -> None:
         self.draft_tokens, self.draft_logits, self.drawn_tokens = [], None, []
-        self.drafts_are_predicted = False
+        self.drafts_are_predicted = self.drafts_were_replaced = False
+
+    def _take_edited_drafts(self, drafts: list[int]) -> None:
+        # Even if they are equal: a test that is chosen by the tokens drawn is biased too.
+        self.drafts_were_replaced |= self.draft_logits is not None and len(self.draft_tokens) > 0
+        self._hide_used_drafts()
+        self.draft_tokens = drafts
 
     def _hide_used_drafts(self) -> None:
         self._shows_verified, self._verified_logits = False, None
 
-    def _add_token(self, token: int, max_seq_len: int) -> None:
+    def _is_end(self, token: int, drafts: Sequence[int] = ()) -> bool:
+        grammar = self.grammar
+        return token in self.end_token_ids and (grammar is None or grammar.may_end_after(drafts))
+
+    def _add_token(self, token: int, max_seq_len: int, is_end: bool) -> None:
         self.tokens.append(token)
         params = self.sampling_params
-        if token in self.end_token_ids:
+        if is_end:
             self.stop_reason = token if token in (params.stop_token_ids or ()) else None
             self.finish("stop")
             return

@@ -31,7 +31,7 @@ class Detokenizer:
         self._length: int
         self._num_given: int
         last = next(([token] for token in reversed(context) if self.has_text(token)), [])
-        if _REPLACEMENT in self._decode(last):  # It is part of a character; any whole one will do.
+        if context and (not last or _REPLACEMENT in self._decode(last)):  # Any character will do.
             last = list(tokenizer.encode("a", add_special_tokens=False))
         self._restart(last)
 

@@ -146,7 +146,8 @@ class PyExecutor:
         """Cuts drafts that have no room, and those from the first that is no token."""
         drafts = request.draft_tokens
         # A ratio test is biased for any drafts but the very ones that were drawn from the logits.
-        if not request.count_drawn() == len(drafts) == len(request.drawn_tokens):
+        are_drawn = request.count_drawn() == len(drafts) == len(request.drawn_tokens)
+        if request.drafts_were_replaced or not are_drawn:
             request.draft_logits = None
         fitting = drafts[: request.max_drafts]
         if not isinstance(fitting, Tensor):
@@ -162,8 +163,9 @@ class PyExecutor:
             return True
         if not self._has_warned:
             self._has_warned = True
+            author = getattr(self.drafter, "model", None) or self.drafter
             warnings.warn(
-                f"{type(self.drafter).__name__} drafted {reprlib.repr(draft)}, which is not a "
+                f"{type(author).__name__} drafted {reprlib.repr(draft)}, which is not a "
                 f"token id from 0 to {self.engine.vocab_size - 1}. Such a draft and those after it "
                 "are dropped, which costs speed alone.",
                 RuntimeWarning,

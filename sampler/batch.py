@@ -160,7 +160,7 @@ class Batch:
         """Returns the request's draft logits if its rule reads them."""
         request, target = slot.request, self.raw_logits
         rows, name = request.draft_logits, _field_name(slot, "py_draft_logits")
-        if rows is None or not slot.num_drafts:
+        if rows is None or not slot.num_drafts or request.drafts_were_replaced:
             return None
         if request.drawn_tokens:
             # Other tokens have replaced those that were drawn, or they were drawn before the

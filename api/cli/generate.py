@@ -96,6 +96,8 @@ def _holds_input(output: Path, source: Path, data: bytes) -> bool:
     with suppress(OSError):  # Python's own streams have no descriptor.
         if is_stdin and os.path.samestat(os.fstat(sys.stdin.fileno()), output.stat()):
             return True
-    # A pipe does not say where its bytes came from, and may have brought only some of the lines.
-    piped = set(filter(bytes.strip, data.splitlines()))
-    return bool(piped) and piped <= set(output.read_bytes().splitlines())
+    # A pipe does not say where its bytes came from, and may have brought only some of the lines,
+    # or have added to each.
+    piped, held = (list(filter(bytes.strip, b.splitlines())) for b in (data, output.read_bytes()))
+    is_wrapped = len(held) == len(piped) and all(map(bytes.__contains__, piped, held))
+    return bool(piped) and (is_wrapped or set(piped) <= set(held))

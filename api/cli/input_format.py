@@ -9,7 +9,7 @@ from pathlib import Path
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _HEADER_LINES = 5
-_COLUMN_NAME = re.compile(r"[^\s.?!]*( [^\s.?!]+){0,2}")
+_COLUMN_NAME = re.compile(r"[\w#%/-]*( [\w#%/()-]+){0,2}|unnamed: \d+")
 _USUAL_COLUMNS = {"id", "input", "instruction", "messages", "prompt", "query", "question", "text"}
 
 
@@ -50,17 +50,20 @@ def _has_header(lines: list[str]) -> bool:
     """Looks for a row of column names, perhaps under a title."""
     if lines and lines[0].strip('"').lower() == "prompt":
         return True
-    for line in lines[:-1]:
-        for delimiter in ",;\t|":
-            [cells] = csv.reader([line[:1000].lower()], delimiter=delimiter)
+    for delimiter in ",;\t|":
+        rows = [next(csv.reader([line[:1000].lower()], delimiter=delimiter)) for line in lines]
+        for place, cells in enumerate(rows[:-1]):
+            names = [cell.strip() for cell in cells]
+            if len(names) < 2 or not all(map(_COLUMN_NAME.fullmatch, names)):
+                continue
             # A sentence has a space after each comma, and so may a table that was typed.
             is_spaced = any(cell.startswith(" ") for cell in cells)
-            names = [cell.strip() for cell in cells]
-            if (
-                len(names) > 1
-                and _USUAL_COLUMNS.intersection(names)
-                and all(map(_COLUMN_NAME.fullmatch, names))
-                and not (is_spaced and any(" " in name for name in names))
-            ):
+            has_words = any(" " in name for name in names)
+            below = rows[place + 1 :]
+            has_columns = any(len(row) > 1 for row in below) or lines[place + 1].startswith('"')
+            if _USUAL_COLUMNS.intersection(names) and has_columns and not (is_spaced and has_words):
+                return True
+            is_plain = not (place or is_spaced) and all(map(str.isidentifier, names))
+            if is_plain and all(len(row) == len(names) for row in below):
                 return True
     return False

@@ -25,9 +25,10 @@ _HONOURED = {*_OWN_NAMES, *_GUIDE_NAMES, "max_completion_tokens", "top_logprobs"
 _RENAMED = {
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_gen_len"), "max_tokens"),
     **dict.fromkeys(("n_predict", "num_predict", "max_tokens_to_sample"), "max_tokens"),
-    **dict.fromkeys(("stop_sequences", "stop_strings", "stop_words"), "stop"),
-    **dict.fromkeys(("eos_token_id", "end_id"), "stop_token_ids"),
-    "min_new_tokens": "min_tokens",
+    **dict.fromkeys(("stop_sequences", "stop_sequence", "stop_strings", "stop_words"), "stop"),
+    **dict.fromkeys(("eos_token_id", "end_id", "stop_token_id"), "stop_token_ids"),
+    **dict.fromkeys(("min_new_tokens", "min_length"), "min_tokens"),
+    "max_length": "max_tokens",
     "num_return_sequences": "n",
     "repeat_penalty": "repetition_penalty",
     "random_seed": "seed",
@@ -51,6 +52,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "suffix": ("",),
 }
+RANDOM_SEED = -1  # As in llama.cpp.
 _SOURCES = {"prompt", "messages"}
 _SHORT_NAME = 4
 _NEAR = 0.85
@@ -60,6 +62,13 @@ def is_option(name: str, value: Any) -> bool:
     """Says whether a field asks something of the answer, which we may or may not offer."""
     if name in _UNSUPPORTED:
         return value is not None and value not in _UNSUPPORTED[name]
+    # These names are common in data too, so their values decide.
+    if name in ("parameters", "options") and isinstance(value, dict):
+        return bool(value.keys() & {*_HONOURED, *_RENAMED})
+    if name == "grammar":
+        return isinstance(value, str) and "::=" in value
+    if name == "prediction":
+        return isinstance(value, str | list | dict | None)
     return name in _HONOURED
 
 
@@ -75,6 +84,8 @@ def params_from_json(defaults: SamplingParams, fields: Mapping[str, Any]) -> Sam
         advice = f"use {_RENAMED[name]!r}" if name in _RENAMED else "remove it"
         raise ValueError(f"{name!r} is not supported; {advice}, or rename it if it is data")
     options = {name: value for name, value in given.items() if name in _OWN_NAMES}
+    if given.get("seed") == RANDOM_SEED:
+        options["seed"] = None
     if "max_completion_tokens" in given:
         options["max_tokens"] = given["max_completion_tokens"]
     if isinstance(given.get("logprobs"), bool):
@@ -127,7 +138,7 @@ def _nearest(name: str) -> str | None:
     letters = re.sub(r"[\W_]", "", name)
     for option in sorted(_HONOURED | _SOURCES):
         known = option.replace("_", "")
-        if letters == known:
+        if letters == known and len(known) > 1:
             return option
         if len(known) <= _SHORT_NAME:
             # Any other change of one letter is too often a word.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specstep.cli.input_file import InputLine
-from specstep.cli.line_options import params_from_json
+from specstep.cli.line_options import RANDOM_SEED, params_from_json
 from specstep.core.sampling_params import SamplingParams
 from specstep.job import Job
 from specstep.llm import LLM
@@ -55,7 +55,7 @@ class LineRequests:
 
     def uses_random_seed(self, line: InputLine) -> bool:
         """Says whether the line's seed comes from `random_seed`."""
-        has_seed = self.defaults.seed is not None or "seed" in line.options
+        has_seed = line.options.get("seed", self.defaults.seed) not in (None, RANDOM_SEED)
         return self.random_seed is not None and not has_seed
 
     def is_chat(self, line: InputLine) -> bool:

@@ -14,6 +14,7 @@ from specstep.cli.terminal import json_line
 
 FORMAT_VERSION = 1
 _RECORD_START = b'{"version": 1, "id":'
+_LOST_BLOCK = bytes(64)
 # No record has these: control characters, and the stand-ins for bytes that are not UTF-8.
 _BINARY = re.compile("[\x00-\x08\x0e-\x1f\udc80-\udcff]")
 
@@ -134,13 +135,18 @@ def _parse(text: bytes) -> Any:
         return None
 
 
+def _is_binary(text: bytes) -> bool:
+    return bool(_BINARY.search(text.decode(errors="surrogateescape")))
+
+
 def _is_damage(texts: list[bytes], has_records: bool) -> bool:
     """Tells what a crash leaves between records from lines that someone may want to keep."""
-    if has_records and any(_BINARY.search(text.decode(errors="surrogateescape")) for text in texts):
+    if has_records and any(map(_is_binary, texts)):
         return True
     for before, text in zip([b"", *texts], texts, strict=False):
         is_start = _RECORD_START.startswith(text[: len(_RECORD_START)]) and _parse(text) is None
         is_end = before.startswith(b"\0") and re.search(rb'-\d+"\}$', text)
-        if not (is_start or is_end or text.startswith(b"\0")):
+        is_middle = before.startswith(_LOST_BLOCK) and not _is_binary(text[3:-3])  # Cut anywhere.
+        if not (is_start or is_end or is_middle or text.startswith(b"\0")):
             return False
     return True

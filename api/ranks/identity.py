@@ -16,7 +16,7 @@ from specstep.job import Submission
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 _UNORDERED = ("stop", "bad_words", "stop_token_ids", "allowed_token_ids")
 # A processor may hold a whole model, and only so much of it is read.
-_MAX_DEPTH = 12
+_MAX_DEPTH = 16
 _MAX_OBJECTS = 50_000
 _MAX_ELEMENTS = 1 << 20
 
@@ -83,6 +83,8 @@ class _Reader:
 def _parts(value: Any) -> Iterable[Any]:
     try:
         match value:
+            case type() if "<locals>" in value.__qualname__:  # Its name does not say which it is.
+                return (value.__bases__, dict(vars(value)))
             case types.ModuleType() | type():
                 return (value.__name__,)
             case types.FunctionType():

@@ -39,6 +39,11 @@ def test_prompt_and_text_join_to_the_tokenizers_own_decoding(llm, prompt, names)
     assert before + output.text == whole
 
 
+@pytest.mark.parametrize("prompt", ["[INST]", "[INST][/INST]", [1]])
+def test_the_first_space_is_kept_after_special_tokens_alone(llm, prompt):
+    assert answer(llm, prompt, "▁no").text == " no"
+
+
 @pytest.mark.parametrize(
     ("stop", "text", "count"),
     [

@@ -45,6 +45,16 @@ def test_it_is_called_once_for_each_output_token_in_order(pair, draft, draft_len
     assert [len(result.outputs[0].token_ids) for result in results[:4]] == [12, 12, 12, 7]
 
 
+@pytest.mark.parametrize(("prompts", "n"), [(["abababab", "cd"], 1), (["abababab"], 3)])
+def test_requests_that_share_one_take_turns_as_in_plain_decoding(pair, prompts, n):
+    def run(draft):
+        options = {"temperature": 1, "seed": 0, "n": n, "max_tokens": 20}
+        with LLM(pair.target, draft=draft, draft_len=4) as llm:
+            return llm.generate(prompts, SamplingParams(logits_processor=EndsAfter(24), **options))
+
+    assert visible(run(pair.draft)) == visible(run(None))
+
+
 def test_transformers_processors_and_lists_give_transformers_own_text(pair):
     def processors():
         return [

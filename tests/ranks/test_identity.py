@@ -31,11 +31,20 @@ def capturing(value):
     return lambda tokens, logits: value
 
 
+def local_instance(value):
+    class Local:
+        def __call__(self, tokens, logits):
+            return value
+
+    return Local()
+
+
 def identities():
     held = [1, 2, WORDS, WORDS - {"one"}, torch.ones(3), torch.zeros(3), re.compile("a"), {"a": 1}]
     processors = [
         *map(Holds, [*held, threading.Lock()]),
         *map(capturing, held),
+        *map(local_instance, held),
         *(functools.partial(print, each) for each in held),
         *map(transformers.NoRepeatNGramLogitsProcessor, (2, 3)),
         lambda tokens, logits: logits + 1,

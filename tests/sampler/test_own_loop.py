@@ -48,6 +48,30 @@ def test_new_drafts_never_meet_the_last_steps_logits(verification):
     assert frequencies(tokens, 3) == pytest.approx(P, abs=0.02)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_drafts_that_replace_drawn_ones_within_a_step_leave_the_target_exact(in_place):
+    sampler, requests = make_sampler(), copies(6000, temperature=1)
+    drafter = ModelDrafter(TableEngine(constant(Q)), sampler, 1)
+    drafter.prepare_draft_tokens(ScheduledRequests(generation_requests=requests))
+    for request in requests:
+        if in_place:
+            request.py_draft_tokens[0] = 0
+        else:
+            request.py_draft_tokens = [0]
+    verify(sampler, requests, constant(P)[[0] * 2 * len(requests)])
+    tokens = [request.tokens[1] for request in requests]
+    assert frequencies(tokens, 3) == pytest.approx(P, abs=0.02)
+
+
+def test_drafts_may_be_written_in_place_over_used_ones():
+    sampler, target, request = make_sampler(), TableEngine(counting_table(32)), make_request()
+    for _ in range(3):
+        request.py_draft_tokens.clear()
+        request.py_draft_tokens.append(request.tokens[-1] + 1)
+        run_step(sampler, target, None, request)
+    assert request.output_token_ids == [1, 2, 3, 4, 5, 6]
+
+
 def test_a_step_without_drafting_verifies_no_old_drafts():
     sampler, target, request = make_sampler(), TableEngine(counting_table(32)), make_request()
     run_step(sampler, target, ModelDrafter(TableEngine(counting_table(32)), sampler, 3), request)

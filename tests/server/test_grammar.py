@@ -146,11 +146,32 @@ def test_a_stop_token_ends_a_form_only_where_it_is_complete(llm, draft_len):
     options = {"draft_len": draft_len, "temperature": 1, "seed": 0}
     letters = run(llm, Guide(regex="[a-z]{4}"), stop_token_ids=[99], logit_bias={99: 50}, **options)
     assert re.fullmatch("[a-z]{4}", letters.text)
-    numbers = {"type": "array", "items": {"const": 1}}
-    array = run(
-        llm, Guide(json=numbers), stop_token_ids=[44], logit_bias={44: 50, 49: 40}, **options
+    document = run(llm, Guide(json=SCHEMA), stop_token_ids=[44], **options)
+    assert json.loads(document.text).keys() == {"n", "b"} and document.finish_reason == "stop"
+    seen = []
+    digits = run(
+        llm,
+        Guide(regex="1,2(,3)*"),
+        stop_token_ids=[44],
+        logit_bias={44: 50},
+        logits_processor=lambda tokens, _: seen.append(tokens),
+        **options,
     )
-    assert json.loads(array.text) == [1]
+    assert (digits.text, digits.stop_reason, len(seen)) == ("1,2", 44, 4)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"const": -(2**63)},
+        {"enum": [0, [2**53 + 1]]},
+        {"type": "integer", "maximum": -(2**63)},
+        {"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 1},
+    ],
+)
+def test_numbers_that_llguidance_would_round_or_crash_on_are_refused(llm, schema):
+    with pytest.raises(RequestError, match="JSON schema cannot be used"):
+        run(llm, Guide(json=schema))
 
 
 def test_a_limit_in_mid_output_blames_the_grammar_and_no_other_request(llm):
