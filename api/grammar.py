@@ -108,8 +108,7 @@ class GrammarCompiler:
         is_risky = len(lark) > _TRIAL_CHARACTERS or _HUGE_NUMBER.search(lark)
         if is_risky and not _survives_trial(lark):
             raise _unusable(kind, "it is too complex to compile")
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self.vocabulary(), lark, log_level=0, limits=limits)
+        matcher = llguidance.LLMatcher(self.vocabulary(), lark, log_level=0)
         matcher.compute_bitmask()  # Some faults only show in the first mask.
         if matcher.is_error():
             raise _unusable(kind, matcher.get_error())
@@ -129,6 +128,7 @@ class GuidedGrammar:
         self._start, self._size = start, size
         self._is_end = np.zeros(size, dtype=bool)
         self._is_end[[token for token in (*eos_token_ids, *stop_token_ids) if token < size]] = True
+        self._eos = [token for token in eos_token_ids if token < size]
         self._begin()
 
     def fork(self) -> "GuidedGrammar":
@@ -217,6 +217,7 @@ class GuidedGrammar:
         if matcher.is_error():
             raise GrammarLimitError(_cause(matcher.get_error()), len(self._ahead))
         mask = np.unpackbits(bits, count=self._size + 1, bitorder="little").view(bool)
+        mask[self._eos] = False  # Unlike a stop token, it is never text.
         if mask[-1]:
             mask[:-1] |= self._is_end
         return mask
@@ -250,8 +251,8 @@ def _unusable(kind: str, cause: str) -> RequestError:
 
 
 def _cause(cause: str) -> str:
-    # What follows the cause is a listing of the source, in a form that the caller did not write.
-    cause = re.split(r"\n *\d+ \| |<non-verbose/>", cause)[0]
+    # What follows the cause is the parser's state, or the source in a form that nobody wrote.
+    cause = re.split(r"\n *\d+ \| |<state>", cause)[0]
     cause = " ".join(re.sub(r"^at \d+\(\d+\): ", "", cause).split())
     cause = cause.replace("NoExtensionBias", "no text has this form")
     if len(cause) > 400:  # It may quote a whole pattern.

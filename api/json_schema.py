@@ -84,5 +84,6 @@ def _check_literals(value: Any) -> None:
         for each in value.values() if isinstance(value, dict) else value:
             _check_literals(each)
     elif isinstance(value, int | float) and value != _INT64_MAX:
-        if abs(value) > _LARGEST_NUMBER or float(value) != value:
+        is_held = abs(value) <= _LARGEST_NUMBER and float(value) == value
+        if not is_held:
             raise ValueError(f"llguidance cannot write {reprlib.repr(value)} exactly; use a regex")

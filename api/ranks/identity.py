@@ -15,6 +15,7 @@ from specstep.job import Submission
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 _UNORDERED = ("stop", "bad_words", "stop_token_ids", "allowed_token_ids")
+_INCIDENTAL = ("__module__", "__slotnames__")  # Pickling adds the second.
 # A processor may hold a whole model, and only so much of it is read.
 _MAX_DEPTH = 16
 _MAX_OBJECTS = 50_000
@@ -84,7 +85,8 @@ def _parts(value: Any) -> Iterable[Any]:
     try:
         match value:
             case type() if "<locals>" in value.__qualname__:  # Its name does not say which it is.
-                return (value.__bases__, dict(vars(value)))
+                members = {k: v for k, v in vars(value).items() if k not in _INCIDENTAL}
+                return (value.__bases__, members)
             case types.ModuleType() | type():
                 return (value.__name__,)
             case types.FunctionType():

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+from transformers.cache_utils import CacheLayerMixin
 
 from specstep.models.bridge.state import Memory, MemoryKey, Row, SequenceState, Snapshots, Tape
 
@@ -34,12 +35,14 @@ class BatchCache(DynamicCache):
         rows: The sequences of the pass that is running.
         past: The length of the longest before the pass.
         width: The most new tokens that any has.
+        has_attention: Whether any layer keeps keys and values.
     """
 
     def __init__(self, config: Any, *, scans_from_zero: bool, has_windows: bool) -> None:
         super().__init__(config=config)
         self.rows: Sequence[Row] = ()
         self.past = self.width = 0
+        self.has_attention = any(isinstance(layer, CacheLayerMixin) for layer in self.layers)
         self._scans_from_zero = scans_from_zero
         self._reaches = {
             index: layer.sliding_window - 1

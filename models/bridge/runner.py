@@ -122,7 +122,7 @@ class Runner:
         if "position_ids" in self._arguments:
             steps = torch.arange(cache.width, device=device).minimum(counts - 1)
             arguments["position_ids"] = pasts + steps
-        if len(cache.rows) > 1 and not all(cache.is_linear):
+        if len(cache.rows) > 1 and cache.has_attention:
             columns = torch.arange(-cache.past, cache.width, device=device)
             arguments["attention_mask"] = (columns >= -pasts).long()
         return arguments

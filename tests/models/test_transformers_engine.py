@@ -14,7 +14,7 @@ from specstep.core.feed import Feed
 from specstep.models import memory
 from specstep.models.bridge.packing import PackedMatrix
 from specstep.models.bridge.runner import Mode
-from support.families import cache_free_logits, save_model, tiny_model
+from support.families import cache_free_logits, needs_recurrent_rollback, save_model, tiny_model
 from support.recorded_runs import Recorded, engine_for
 
 TOKENS = [(7 * i * i + 3 * i) % 256 for i in range(200)]
@@ -68,6 +68,8 @@ def test_long_chunks_continue_a_state_and_a_block_rolls_back_to_any_token(family
 
 @pytest.mark.parametrize(("family", "left"), [("gpt2", 5), ("gemma2", 0), ("mamba2", 0)])
 def test_going_back_past_the_drafts_recomputes_what_cannot_be_cut(family, left):
+    if family == "mamba2":
+        needs_recurrent_rollback()
     model = tiny_model(family)
     engine = Recorded(engine_for(model))
     engine.forward([Feed(0, TOKENS, 90)])

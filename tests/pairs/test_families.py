@@ -3,7 +3,7 @@ import pytest
 from specstep import LLM, LlmRequest, SamplingParams
 from specstep.models import memory
 from support.checkpoints import tiny_checkpoint
-from support.families import CONFIGS, UNCACHED, save_model, tiny_model
+from support.families import CONFIGS, RECURRENT, ROLLS_BACK, UNCACHED, save_model, tiny_model
 from support.recorded_runs import Recorded, engine_for, run_staggered, staggered_requests
 
 
@@ -38,6 +38,7 @@ def test_each_family_runs_in_its_fastest_exact_way(family):
     model, engine, _ = family
     if hasattr(engine, "runner"):
         slower = dict.fromkeys(UNCACHED, "UNCACHED") | {"llama4_text": "SINGLY"}
+        slower |= dict.fromkeys(() if ROLLS_BACK else RECURRENT, "UNCACHED")
         assert engine.runner.mode.name == slower.get(model.config.model_type, "BATCHED")
     else:
         assert model.config.model_type in ("llama", "mistral", "qwen2", "qwen3")

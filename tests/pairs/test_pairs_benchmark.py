@@ -3,10 +3,17 @@ from types import SimpleNamespace
 from specstep.bench import pairs
 from specstep.models.transformers_engine import TransformersEngine
 from support.checkpoints import tiny_checkpoint
-from support.families import BYTE_TOKENS, RECURRENT, save_model, tiny_model
+from support.families import (
+    BYTE_TOKENS,
+    RECURRENT,
+    needs_recurrent_rollback,
+    save_model,
+    tiny_model,
+)
 
 
 def test_the_benchmark_measures_and_renders_each_row(tmp_path, monkeypatch):
+    needs_recurrent_rollback()
     monkeypatch.setattr(pairs, "HYBRID", RECURRENT["nemotron_h"] | {"vocab_size": 64})
     target = str(tiny_checkpoint(tmp_path / "target"))
     foreign = str(save_model(tiny_model("gpt2"), tmp_path / "foreign", BYTE_TOKENS[::-1]))
@@ -19,6 +26,7 @@ def test_the_benchmark_measures_and_renders_each_row(tmp_path, monkeypatch):
 
 
 def test_the_hybrids_ratio_is_of_a_pass_of_four_rows_to_a_pass_of_one(monkeypatch):
+    needs_recurrent_rollback()
     rows, forward = [], TransformersEngine.forward
 
     def counting(engine, feeds):

@@ -1,7 +1,8 @@
 """Tiny random models of many families, built and saved by transformers."""
 
+import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from support.checkpoints import EOS, START, VOCAB_SIZE, write_tokenizer
 
@@ -68,8 +69,19 @@ UNCACHED = {"rwkv": _SIZE}
 CONFIGS = NATIVE | ATTENTION | RECURRENT | UNCACHED
 
 
+# Older transformers cannot roll a recurrent state back, so those models run there without a cache.
+ROLLS_BACK = hasattr(DynamicCache, "is_recording_past")
+
+
+def needs_recurrent_rollback():
+    if not ROLLS_BACK:
+        pytest.skip("this transformers cannot roll a recurrent state back")
+
+
 def tiny_model(family, *, seed=0, **overrides):
     """Builds a model whose logits depend strongly on tokens far back. It has no EOS."""
+    if family == "nemotron_h":
+        needs_recurrent_rollback()
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": None, "eos_token_id": None}
     values = tokens | {"pad_token_id": None} | CONFIGS.get(family, {}) | overrides
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **values)).eval()
