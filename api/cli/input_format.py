@@ -10,7 +10,11 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _HEADER_LINES = 5
 _COLUMN_NAME = re.compile(r"[\w#%/-]*( [\w#%/()-]+){0,2}|unnamed: \d+")
-_USUAL_COLUMNS = {"id", "input", "instruction", "messages", "prompt", "query", "question", "text"}
+_USUAL_COLUMNS = {
+    *("id", "idx", "index", "input", "instruction", "message", "messages", "prompt", "prompts"),
+    *("query", "question", "text", "content", "context", "label", "sentence", "title", "body"),
+    *("answer", "output", "response", "category", "task", "source", "description"),
+}
 
 
 def is_json(path: Path, lines: list[str]) -> bool:
@@ -61,9 +65,7 @@ def _has_header(lines: list[str]) -> bool:
             has_words = any(" " in name for name in names)
             below = rows[place + 1 :]
             has_columns = any(len(row) > 1 for row in below) or lines[place + 1].startswith('"')
-            if _USUAL_COLUMNS.intersection(names) and has_columns and not (is_spaced and has_words):
-                return True
-            is_plain = not (place or is_spaced) and all(map(str.isidentifier, names))
-            if is_plain and all(len(row) == len(names) for row in below):
+            words = re.split("[_,]", ",".join(names))
+            if _USUAL_COLUMNS.intersection(words) and has_columns and not (is_spaced and has_words):
                 return True
     return False

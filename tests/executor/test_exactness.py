@@ -35,10 +35,11 @@ def test_greedy_output_is_the_same_for_every_draft_length_alone_and_in_a_batch(t
             assert visible(alone) == [expected[length]]
 
 
-def random_options(rng):
+def random_options(rng, stateless):
     def shift_by_length(tokens, logits):
         logits[(len(tokens) + tokens[-1]) % 256] += 4
 
+    shift_by_length.stateless = stateless
     choices = {
         "temperature": rng.choice([0, 0.3, 0.8, 1.5]),
         "top_k": rng.choice([2, 5, 40]),
@@ -69,7 +70,7 @@ def random_options(rng):
 def mixes(pair):
     rng = random.Random(1)
     prompts = [rng.choices(range(97, 103), k=rng.randint(1, 40)) for _ in range(48)]
-    params = [random_options(rng) for _ in prompts]
+    params = [random_options(rng, stateless=index % 4 > 0) for index in range(len(prompts))]
     with LLM(pair.target, max_batch_size=1, enable_prefix_caching=False) as plain:
         expected = plain.generate(prompts, [replace(own, draft_len=0) for own in params])
     assert {result.outputs[0].finish_reason for result in expected} == {"stop", "length"}
