@@ -18,7 +18,7 @@ def read(text):
     "text",
     ["name,content\nA,hello\nB,bye", "prompt_id,prompt_text\n1,Hi", "review\tlabel\nGood\t1"],
 )
-def test_a_table_is_refused_whatever_its_columns_are_called(text):
+def test_a_table_is_known_by_the_words_in_its_columns_names(text):
     with pytest.raises(ValueError, match="is a table"):
         read(text)
 

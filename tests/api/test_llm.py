@@ -71,7 +71,7 @@ def test_samples_share_one_encoding_of_their_bad_words_and_prediction(llm, monke
         n=3, max_tokens=2, bad_words=["a"], prediction="bb", logit_bias={97: 90, 98: 60}
     )
     [result] = llm.generate([[5]], params)
-    assert len(texts) == len(set(texts)) and {" a", "a", "bb"} <= set(texts)
+    assert sorted(texts) == ["\n", "\na", " a", "a", "bb"]
     assert [output.text for output in result.outputs] == ["bb"] * 3
     requests = llm._builder.create([5], params, streams=False).requests
     assert [request.prediction_ids for request in requests] == [(98, 98)] * 3
