@@ -62,7 +62,7 @@ class ChatEncoder:
             if sum(token in self._names for token in token_ids) <= len(own.findall(text)):
                 return token_ids
         backend, real_ids = self._aliased
-        text = own.sub(lambda match: _alias(self._controls[match[0]]), text).replace(_QUOTE, "")
+        text = self.as_written(own.sub(lambda match: _alias(self._controls[match[0]]), text))
         token_ids = []
         for token in backend.encode(text, add_special_tokens=False).ids:
             if token in real_ids:

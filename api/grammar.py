@@ -18,7 +18,9 @@ from torch import Tensor
 from specstep.core.errors import RequestError
 from specstep.core.grammar import GrammarLimitError
 from specstep.core.sampling_params import GuidedDecodingParams
+from specstep.core.text import own_eos
 from specstep.json_schema import schema_text
+from specstep.models.tokenizer import count_ids
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
 
@@ -52,7 +54,7 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Any, eos_token_ids: Collection[int] | None = None) -> None:
         if eos_token_ids is None:
-            eos_token_ids = {tokenizer.eos_token_id} - {None}
+            eos_token_ids = own_eos(tokenizer)
         self._tokenizer = tokenizer
         self._eos_token_ids = list(eos_token_ids)
         self._vocabulary: Any = None
@@ -92,7 +94,7 @@ class GrammarCompiler:
             description |= {"padding": None, "truncation": None}
             # llguidance gets an EOS of its own, one id past the real ones. Its place in a mask says
             # whether the output may end, whichever tokens the model ends with, if it has any.
-            size = max(self._tokenizer.get_vocab().values()) + 1
+            size = count_ids(self._tokenizer)
             flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
             end = {"id": size, "content": "<|end of grammar|>", "special": True, **flags}
             description["added_tokens"].append(end)

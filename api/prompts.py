@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from specstep.chat import ChatEncoder
 from specstep.core.errors import RequestError
-from specstep.core.processors import may_have_state, stateful_ids
+from specstep.core.processors import stateful_ids
 from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import SamplingParams
 from specstep.core.validation import bad_value, check_text, check_token_ids
@@ -28,16 +28,19 @@ _CUT_TOKENS = 64  # Cutting a text within a word gives fewer tokens more than th
 
 
 def without_shared_state(each: Sequence[Any]) -> list[Any]:
-    """Turns drafts off in the `SamplingParams` that share a processor which may have state.
+    """Turns drafts off where prompts, or a prompt's samples, share a processor that may have state.
 
     It must see their tokens in turn, as in plain decoding, and drafts would let one run ahead.
     """
-    held = [stateful_ids(getattr(params, "logits_processor", None)) for params in each]
-    users = Counter(key for keys in held for key in keys)
+    valid = [params for params in each if isinstance(params, SamplingParams)]
+    users: Counter[int] = Counter()
+    for params in valid:
+        users.update(dict.fromkeys(stateful_ids(params.logits_processor), params.n))
     shared = {
         id(params): params
-        for params, keys in zip(each, held, strict=True)
-        if isinstance(params, SamplingParams) and any(users[key] > 1 for key in keys)
+        for params in valid
+        if params.draft_len != 0
+        and any(users[i] > 1 for i in stateful_ids(params.logits_processor))
     }
     plain = {key: dataclasses.replace(params, draft_len=0) for key, params in shared.items()}
     return [plain.get(id(params), params) for params in each]
@@ -86,12 +89,11 @@ class JobBuilder:
         if text is None:
             token_ids = list(check_token_ids("the prompt", prompt))
         else:
-            text = self._check_text(text)
+            self._check_text(text)
             token_ids = self._tokenizer().encode(text, add_special_tokens=True, verbose=False)
         with self._id_lock:
             request_id, self._next_id = self._next_id, self._next_id + params.n
-        if params.n > 1 and may_have_state(params.logits_processor):
-            params = dataclasses.replace(params, draft_len=0)  # See `without_shared_state`.
+        [params] = without_shared_state([params])
         group = beside.submission.group if beside else request_id
         submission = Submission(request_id, text, token_ids, params, cache_salt, group)
         return self.build(submission, streams=streams)
@@ -133,7 +135,7 @@ class JobBuilder:
         self._check_text(chat.as_written(text))
         return chat.encode(text)
 
-    def _check_text(self, text: str) -> str:
+    def _check_text(self, text: str) -> None:
         """Refuses a text that is far too long, by tokenising no more of its start than shows it."""
         if not text:
             raise RequestError("the prompt is empty")
@@ -145,7 +147,6 @@ class JobBuilder:
             if len(self._tokenizer().encode(text[:end], verbose=False)) > most:
                 raise self._too_long(len(text))
             end *= 2
-        return text
 
     def _check_characters(self, count: int) -> None:
         if count > self._executor.max_seq_len * _MAX_CHARACTERS_PER_TOKEN:

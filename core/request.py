@@ -21,7 +21,7 @@ from specstep.core.results import (
     TokenSource,
 )
 from specstep.core.sampling_params import SamplingParams
-from specstep.core.text import OutputText, Tokenizer
+from specstep.core.text import OutputText, Tokenizer, own_eos
 from specstep.core.token_hash import extend_hash
 from specstep.core.validation import check_int, check_token_ids
 from specstep.core.watched_list import WatchedList
@@ -99,7 +99,7 @@ class LlmRequest:
             raise RequestError("guided_decoding needs a grammar: pass LlmRequest(grammar=...)")
 
         if eos_token_ids is None:
-            eos_token_ids = _own_eos(tokenizer)
+            eos_token_ids = own_eos(tokenizer)
         # A grammar can only end with an EOS token, so `ignore_eos` does not apply under one.
         eos = () if params.ignore_eos and grammar is None else eos_token_ids
         self.end_token_ids = frozenset((*eos, *(params.stop_token_ids or ())))
@@ -438,11 +438,6 @@ def _require(tokenizer: Tokenizer | None, option: str) -> Tokenizer:
     if tokenizer is None:
         raise RequestError(f"{option} needs a tokenizer: pass LlmRequest(tokenizer=...)")
     return tokenizer
-
-
-def _own_eos(tokenizer: Tokenizer | None) -> tuple[int, ...]:
-    token = getattr(tokenizer, "eos_token_id", None)
-    return () if token is None else (token,)
 
 
 def _start_text(

@@ -19,6 +19,12 @@ class Tokenizer(Protocol):
         """Returns the tokens' text, as a string."""
 
 
+def own_eos(tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    """Returns the id of the tokenizer's EOS, if it has one."""
+    token = getattr(tokenizer, "eos_token_id", None)
+    return () if token is None else (token,)
+
+
 class Detokenizer:
     """Decodes one token at a time, at a cost that does not grow with the text.
 

@@ -187,7 +187,7 @@ class PyExecutor:
 
     def _refuse_unschedulable(self) -> list[LlmRequest]:
         """Ends the next request if it finds no room with nothing running, since it never will."""
-        request = next(iter(self.scheduler.waiting.values()), None)
+        request = self.scheduler.first_waiting()
         if request is None:
             return []
         self._end(request, "error", f"the KV cache has no room for {len(request.tokens)} tokens")

@@ -70,6 +70,10 @@ class Scheduler:
         """Returns the waiting or running request with this id."""
         return self.running.get(request_id) or self.waiting.get(request_id)
 
+    def first_waiting(self) -> LlmRequest | None:
+        """Returns the request at the head of the queue."""
+        return next(iter(self.waiting.values()), None)
+
     def remove(self, request_id: int) -> None:
         """Takes a request out of the queues."""
         if request := self.running.pop(request_id, None) or self.waiting.pop(request_id, None):
@@ -95,7 +99,7 @@ class Scheduler:
         for request in prompts:
             if budget and request not in scheduled.context_requests:
                 budget -= self._add_context(scheduled, request, budget)
-        while had_room and budget and (admitted := self._admit(self._first_waiting())):
+        while had_room and budget and (admitted := self._admit(self.first_waiting())):
             budget -= self._add_context(scheduled, admitted, budget)
         self._last_groups = {request.group for request in scheduled.all_requests()}
         return scheduled
@@ -130,12 +134,9 @@ class Scheduler:
         is_running = request.request_id in self.running
         return len(request.tokens) - (self._engine.num_cached(request.request_id) * is_running)
 
-    def _first_waiting(self) -> LlmRequest | None:
-        return next(iter(self.waiting.values()), None)
-
     def _let_in_another_group(self) -> None:
         """Moves a request of a group that is not running past a large group that is."""
-        sizes, first = self._group_sizes, self._first_waiting()
+        sizes, first = self._group_sizes, self.first_waiting()
         if first is None or sizes.keys() <= self._last_groups:
             return
         held = Counter(request.group for request in self.running.values())

@@ -104,19 +104,14 @@ class Batch:
         logits = _float_copy(self.raw_logits)
         for index in editing:
             slot = self.slots[index]
-            request, plan = slot.request, slot.plan
-            rows, drafts, done = logits[slot.rows], self._draft_tokens[slot.drafts], 0
-            while plan.edits_in_order and done < len(rows):
+            num_rows, done = slot.num_drafts + 1, 0
+            while slot.plan.edits_in_order and done < num_rows:
                 if done and not keeps(index, logits, done):
                     break
-                failed = plan.edit(
-                    request, rows[done : done + 1], drafts[:done], done, reached=True
-                )
-                slot.failures |= {done + row: cause for row, cause in failed.items()}
+                self._edit(slot, logits, done, done + 1, reached=True)
                 done += 1
-            if done < len(rows):
-                failed = plan.edit(request, rows[done:], drafts, done)
-                slot.failures |= {done + row: cause for row, cause in failed.items()}
+            if done < num_rows:
+                self._edit(slot, logits, done, num_rows, reached=False)
         return logits
 
     def pack(self, streams: Sequence[int]) -> tuple[list[Entry], Drafts]:
@@ -135,6 +130,12 @@ class Batch:
             entries.append(slot.plan.entry(slot.first_row, stream, context, *drafts))
         max_len = max(slot.num_drafts for slot in self.slots)
         return entries, Drafts(self._draft_tokens, max_len, draft_logits, dtype)
+
+    def _edit(self, slot: Slot, logits: Tensor, first: int, end: int, *, reached: bool) -> None:
+        """Edits a slot's rows from `first` up to `end`, and notes those that fail."""
+        rows, drafts = logits[slot.rows][first:end], self._draft_tokens[slot.drafts][: end - 1]
+        failed = slot.plan.edit(slot.request, rows, drafts, first, reached=reached)
+        slot.failures |= {first + row: cause for row, cause in failed.items()}
 
     def _gather_draft_tokens(self) -> Tensor:
         """Joins all drafts on the device. Those that are there already stay unseen."""
@@ -159,9 +160,10 @@ class Batch:
     def _checked_draft_logits(self, slot: Slot) -> Tensor | None:
         """Returns the request's draft logits if its rule reads them."""
         request, target = slot.request, self.raw_logits
-        rows, name = request.draft_logits, _field_name(slot, "py_draft_logits")
+        rows = request.draft_logits
         if rows is None or not slot.num_drafts or request.drafts_were_replaced:
             return None
+        name = _field_name(slot, "py_draft_logits")
         if request.drawn_tokens:
             # Other tokens have replaced those that were drawn, or they were drawn before the
             # target's width was known. Either way the rows are not their `q`.

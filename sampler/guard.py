@@ -132,7 +132,8 @@ class RankGuard:
 
 
 def _drafts(request: LlmRequest) -> list[int]:
-    return [] if request.shows_used_drafts else list(map(int, request.py_draft_tokens))
+    drafts = request.draft_tokens
+    return drafts.tolist() if isinstance(drafts, Tensor) else list(map(int, drafts))
 
 
 def _copy_to_host(logits: Tensor | None) -> Tensor | None:

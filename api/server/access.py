@@ -10,9 +10,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specstep.server.errors import ApiError
+from specstep.server.limits import MAX_NAME_CHARACTERS
 
 _OPEN_PATH = "/health"
-_MAX_QUOTED_CHARACTERS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +95,7 @@ def _name_in(url: str) -> str:
 
 def _foreign(header: str, value: str) -> ApiError:
     message = (
-        f"the {header} {value[:_MAX_QUOTED_CHARACTERS]!r} is not this server's; "
+        f"the {header} {value[:MAX_NAME_CHARACTERS]!r} is not this server's; "
         "its operator can add the name with --allowed-host"
     )
     return ApiError(403, message, code=f"foreign_{header.lower()}")
