@@ -9,7 +9,7 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError, CompileError
 
-LAYERS = ("executor", "drafter", "sampler", "models", "ops", "core")
+LAYERS = ("apps", "executor", "drafter", "sampler", "models", "ranks", "ops", "core")
 FOLDERS = {"specstep": "api", **{f"specstep.{layer}": layer for layer in LAYERS}}
 
 SOURCES = Path("ops/csrc")
@@ -105,7 +105,7 @@ setup(
         for name, folder in FOLDERS.items()
         for package in (name, *(f"{name}.{child}" for child in find_packages(folder)))
     ],
-    package_data={"specstep": ["py.typed"], "": ["*.jsonl"]},
+    package_data={"specstep": ["py.typed", "*.pyi"], "": ["*.jsonl"]},
     include_package_data=False,
     ext_modules=kernel_libraries(),
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

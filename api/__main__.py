@@ -1,5 +1,5 @@
 """Makes `python -m specstep` the command line."""
 
-from specstep.cli import main
+from specstep.apps.cli import main
 
 main()

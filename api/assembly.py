@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from specstep.core.communicator import Communicator
 from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import MAX_DRAFT_LEN
 from specstep.drafter import Drafter, ModelDrafter, NGramDrafter
@@ -24,6 +23,7 @@ from specstep.models.loaded_model import open_model
 from specstep.models.loading import EngineOptions, load_engine
 from specstep.models.native_engine import NativeEngine
 from specstep.pairing import find_translation
+from specstep.ranks.communicator import Communicator
 from specstep.sampler import TorchSampler
 from specstep.settings import Settings
 

@@ -1,28 +1,30 @@
 """The main way in: a model, perhaps a draft, and calls that generate."""
 
-import asyncio
-import contextlib
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from contextlib import aclosing, closing
 from functools import partial
 from numbers import Integral
 from typing import Any, Literal, Self, TypeAlias
 
 import torch
 
+from specstep.chat import ChatEncoder
 from specstep.core.errors import RequestError, SpecstepError
+from specstep.core.outputs import RequestOutput
 from specstep.core.sampling_params import SamplingParams
 from specstep.core.validation import bad_value
 from specstep.drafter import Drafter
-from specstep.driver import Driver
-from specstep.job import Job
+from specstep.executor.admission import Prompt, without_shared_state
+from specstep.executor.engine import Engine
+from specstep.executor.job import Job
+from specstep.from_json import read_conversation
 from specstep.model_defaults import default_sampling_params
-from specstep.outputs import RequestOutput
-from specstep.prompts import Conversation, JobBuilder, Prompt, without_shared_state
-from specstep.ranks.startup import start
 from specstep.settings import Settings
 from specstep.speculative_config import apply_configs
+from specstep.startup import start
 
+Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -120,9 +122,17 @@ class LLM:
             progress=progress,
         )
         settings = apply_configs(settings, speculative_config, kv_cache_config)
-        self._checkpoint, builder, driver = start(settings)
-        self._max_seq_len = driver.executor.max_seq_len
-        self._parts: tuple[JobBuilder, Driver] | None = (builder, driver)
+        engine = start(settings)
+        self._checkpoint, self._max_seq_len = engine.checkpoint, engine.limits.max_seq_len
+        self._engine: Engine | None = engine
+        self._chat: ChatEncoder | None = None
+
+    @property
+    def engine(self) -> Engine:
+        """What runs every call. specstep's own programs use it; it is not a stable interface."""
+        if self._engine is None:
+            raise SpecstepError("this LLM has been shut down")
+        return self._engine
 
     @property
     def tokenizer(self) -> Any:
@@ -169,14 +179,14 @@ class LLM:
                 raise ValueError("give params or sampling_params, not both")
             params = sampling_params
         jobs = self._create_jobs(_as_prompts(prompts), params, cache_salt)
-        driver = self._driver
+        engine = self.engine
         try:
-            driver.submit(jobs)
+            engine.submit(jobs)
             for job in jobs:
-                driver.run_until(job.has_parts)
+                engine.run_until(job.has_parts)
         finally:
-            driver.abort(jobs)
-        return [result for job in jobs for result in driver.take_parts(job)]
+            engine.abort(jobs)
+        return [result for job in jobs for result in engine.take_parts(job)]
 
     def chat(
         self,
@@ -202,7 +212,17 @@ class LLM:
 
     def encode_chat(self, conversation: Conversation) -> list[int]:
         """Applies the chat template, and returns a prompt for any of the other calls."""
-        return self._builder.encode_chat(conversation)
+        jobs, messages = self.engine.jobs, read_conversation(conversation)
+        if not jobs.tokenizer().chat_template:
+            raise RequestError(f"{self._checkpoint.name} has no chat template; send plain prompts")
+        chat = self._chat
+        if chat is None or not chat.is_current():
+            chat = self._chat = ChatEncoder(jobs.tokenizer())
+        # Only by characters, since a template may leave out much, such as earlier reasoning.
+        jobs.check_characters(sum(len(message["content"]) for message in messages))
+        text = chat.render(messages)
+        jobs.check_text(chat.as_written(text))
+        return chat.encode(text)
 
     def stream(
         self,
@@ -212,7 +232,7 @@ class LLM:
         cache_salt: str | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Completes one prompt, and yields what each step adds. Closing the stream aborts it."""
-        job = self._builder.create(prompt, params, streams=True, cache_salt=cache_salt)
+        job = self.engine.jobs.create(prompt, params, streams=True, cache_salt=cache_salt)
         return self._read(job)
 
     async def generate_async(
@@ -223,7 +243,7 @@ class LLM:
         cache_salt: str | None = None,
     ) -> RequestOutput:
         """Completes one prompt without blocking the event loop. Cancelling it aborts it."""
-        job = self._builder.create(prompt, params, streams=False, cache_salt=cache_salt)
+        job = self.engine.jobs.create(prompt, params, streams=False, cache_salt=cache_salt)
         [result] = [part async for part in self._read_async(job)]
         return result
 
@@ -235,14 +255,14 @@ class LLM:
         cache_salt: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """The form of `stream` for `async for`."""
-        job = self._builder.create(prompt, params, streams=True, cache_salt=cache_salt)
+        job = self.engine.jobs.create(prompt, params, streams=True, cache_salt=cache_salt)
         return self._read_async(job)
 
     def shutdown(self) -> None:
         """Aborts what is running and frees the models. Leaving a `with` block calls it."""
-        if self._parts:
-            self._driver.close()
-            self._parts = None
+        if self._engine:
+            self._engine.close()
+            self._engine = None
 
     def __enter__(self) -> Self:
         return self
@@ -250,25 +270,12 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    @property
-    def _builder(self) -> JobBuilder:
-        return self._running()[0]
-
-    @property
-    def _driver(self) -> Driver:
-        return self._running()[1]
-
-    def _running(self) -> tuple[JobBuilder, Driver]:
-        if self._parts is None:
-            raise SpecstepError("this LLM has been shut down")
-        return self._parts
-
     def _create_jobs(self, prompts: list[Any], params: Params, cache_salt: str | None) -> list[Job]:
         each: list[Any] = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
         jobs: list[Job] = []
-        create = partial(self._builder.create, streams=False, cache_salt=cache_salt)
+        create = partial(self.engine.jobs.create, streams=False, cache_salt=cache_salt)
         try:
             for prompt, own in zip(prompts, without_shared_state(each), strict=True):
                 jobs.append(create(prompt, own, beside=jobs[0] if jobs else None))
@@ -279,34 +286,15 @@ class LLM:
         return jobs
 
     def _read(self, job: Job) -> Generator[RequestOutput, None, None]:
-        driver = self._driver
-        try:
-            driver.submit([job])
-            while not job.is_finished or job.has_parts():
-                driver.run_until(lambda: job.is_finished or job.has_parts())
-                yield from driver.take_parts(job)
-        finally:
-            driver.abort([job])
+        with closing(self.engine.read([job])) as steps:
+            for parts in steps:
+                yield from parts
 
     async def _read_async(self, job: Job) -> AsyncGenerator[RequestOutput, None]:
-        driver, loop, has_parts = self._driver, asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody listens.
-                loop.call_soon_threadsafe(has_parts.set)
-
-        job.on_part = wake
-        try:
-            driver.submit_in_background(job)
-            while True:
-                await has_parts.wait()
-                has_parts.clear()
-                for part in driver.take_parts(job):
+        async with aclosing(self.engine.read_async([job])) as steps:
+            async for parts in steps:
+                for part in parts:
                     yield part
-                    if part.finished:
-                        return
-        finally:
-            driver.abort([job])
 
 
 def _as_prompts(prompts: Any) -> list[Any]:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from specstep.core.communicator import Communicator, SingleRank
 from specstep.core.feed import Alternate
 from specstep.core.request import LlmRequest, ScheduledRequests
 from specstep.core.sampling_params import MAX_DRAFT_LEN
@@ -26,6 +25,8 @@ from specstep.drafter.lookahead_drafter import LookaheadDrafter
 from specstep.drafter.model_drafter import ModelDrafter
 from specstep.drafter.pass_cost import PassCost
 from specstep.drafter.probe_budget import ProbeBudget
+from specstep.models.engine import ModelEngine
+from specstep.ranks.communicator import Communicator, SingleRank
 
 AUTO_DRAFT_LEN = 16
 
@@ -105,6 +106,11 @@ class AutoDrafter(Drafter):
         self._drafted_up_to: dict[int, int] = {}
         self._probes = ProbeBudget(verify_cost, draft_cost)
         self._rows, self._repeated_rows, self._speed, self._lap_start = 0, 0, 0.0, 0.0
+
+    @property
+    def engines(self) -> list[ModelEngine]:
+        """Those of `model`."""
+        return self.model.engines if self.model else []
 
     def prepare_draft_tokens(self, scheduled: ScheduledRequests) -> None:
         """Sets `py_draft_tokens`, and `py_draft_logits` where the model drew them."""

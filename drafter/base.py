@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 
 from specstep.core.request import ScheduledRequests
+from specstep.models.engine import ModelEngine
 
 
 class Drafter(ABC):
@@ -13,6 +14,11 @@ class Drafter(ABC):
     """
 
     max_draft_len: int = 16
+
+    @property
+    def engines(self) -> list[ModelEngine]:
+        """The models that it runs."""
+        return []
 
     @abstractmethod
     def prepare_draft_tokens(self, scheduled: ScheduledRequests) -> None:

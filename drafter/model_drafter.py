@@ -80,6 +80,11 @@ class ModelDrafter(Drafter):
         self._logits_buffer = torch.empty(0, 0, 0)
 
     @property
+    def engines(self) -> list[ModelEngine]:
+        """The draft model."""
+        return [self.draft_engine]
+
+    @property
     def return_generation_logits(self) -> bool:
         """Whether the draft engine is asked for its logits."""
         return isinstance(self.sampler, TorchSampler) and self.sampler.enable_mixed_sampler

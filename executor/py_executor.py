@@ -36,7 +36,6 @@ class PyExecutor:
 
     Attributes:
         max_seq_len: The context limit: the lower of the engine's and the sampler's.
-        stats: Running totals.
     """
 
     def __init__(
@@ -50,7 +49,7 @@ class PyExecutor:
     ) -> None:
         self.engine, self.sampler, self.drafter = engine, sampler, drafter
         self.max_seq_len = min(engine.max_seq_len, sampler.max_seq_len)
-        self.stats = ExecutorStats()
+        self._stats = ExecutorStats()
         sampler.vocab_size = engine.vocab_size
         self._has_warned = False
         max_draft_len = sampler.args.max_draft_len if drafter else 0
@@ -71,6 +70,22 @@ class PyExecutor:
     def has_requests(self) -> bool:
         """Whether any request is waiting or running."""
         return bool(self.scheduler.running or self.scheduler.waiting)
+
+    @property
+    def stats(self) -> ExecutorStats:
+        """Running totals, and the present load."""
+        stats, scheduler, guard = self._stats, self.scheduler, self.sampler.guard
+        stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
+        stats.preemptions = scheduler.num_preemptions
+        stats.cache_usage = getattr(self.engine, "cache_usage", 0.0)
+        if guard:
+            stats.rank_mismatches, stats.guard_seconds = guard.mismatches, guard.seconds
+        return stats
+
+    @property
+    def engines(self) -> list[ModelEngine]:
+        """The target's engine, and then those that the drafter runs."""
+        return [self.engine, *(self.drafter.engines if self.drafter else ())]
 
     def check_request(self, request: LlmRequest) -> None:
         """Raises `RequestError` if a request does not suit the model."""
@@ -117,6 +132,7 @@ class PyExecutor:
             requests = scheduled.all_requests()
             if not requests:
                 return self._refuse_unschedulable()
+            self._stats.prompt_tokens += sum(len(r.context_chunk or ()) for r in requests)
             self._draft(scheduled)
             self.sampler.agree_on_drafts(scheduled)
             logits = self.engine.forward([request.feed() for request in requests])
@@ -176,8 +192,7 @@ class PyExecutor:
     def _record(self, scheduled: ScheduledRequests) -> None:
         if isinstance(self.drafter, AutoDrafter) and scheduled.generation_requests:
             self.drafter.learn(scheduled)
-        self.stats.record(scheduled.generation_requests)
-        self.stats.rank_mismatches = self.sampler.rank_mismatches
+        self._stats.record(scheduled)
 
     def _forget_refused(self, requests: list[LlmRequest]) -> None:
         """Rolls the target back. A drafter does the same for itself when it next drafts."""

@@ -3,33 +3,50 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from specstep.core.request import LlmRequest
+from specstep.core.request import ScheduledRequests
 
 
 @dataclass
 class ExecutorStats:
-    """Counts since the executor was made.
+    """Counts since the executor was made, and its present load.
+
+    A step replaces the counters rather than changing them, so any thread may read a shallow copy.
 
     Attributes:
         steps: Passes of the target.
+        prompt_tokens: Tokens of prompts that the target has run, which leaves out prefix hits.
         drafts: Times that a request had drafts checked.
         drafted: Draft tokens checked, by their position in the draft.
         accepted: Draft tokens kept, by their position in the draft.
+        preemptions: Times that a request has made way.
         rank_mismatches: Times that the ranks disagreed, and adopted rank 0's values.
+        guard_seconds: The time spent comparing the ranks.
+        running: The requests in the batch.
+        waiting: The requests in the queue.
+        cache_usage: The share of the target's cache that requests hold.
     """
 
     steps: int = 0
+    prompt_tokens: int = 0
     drafts: int = 0
     drafted: Counter[int] = field(default_factory=Counter)
     accepted: Counter[int] = field(default_factory=Counter)
+    preemptions: int = 0
     rank_mismatches: int = 0
+    guard_seconds: float = 0.0
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0
 
-    def record(self, requests: list[LlmRequest]) -> None:
+    def record(self, scheduled: ScheduledRequests) -> None:
         """Counts one step."""
         self.steps += 1
-        for request in requests:
+        drafted, accepted = self.drafted.copy(), self.accepted.copy()
+        for request in scheduled.generation_requests:
             if num_drafts := len(request.verified_drafts):
                 self.drafts += 1
-                self.drafted.update(range(num_drafts))
-                kept = request.py_num_accepted_draft_tokens + request.took_alternate
-                self.accepted.update(range(kept))
+                drafted.update(range(num_drafts))
+                accepted.update(
+                    range(request.py_num_accepted_draft_tokens + request.took_alternate)
+                )
+        self.drafted, self.accepted = drafted, accepted

@@ -5,12 +5,11 @@ from functools import partial
 
 from torch import Tensor
 
-from specstep.core.communicator import Communicator
 from specstep.models.architecture import Architecture
 from specstep.models.decoder_weights import DecoderWeights, LayerWeights
 from specstep.ops.backend import AttentionSpec, Backend, KvPages, RaggedBatch
-from specstep.ops.cpu import CpuBackend
-from specstep.ops.cpu_gather import Layers, SharedColumns
+from specstep.ranks.communicator import Communicator
+from specstep.ranks.routes import record_layers
 
 
 class Decoder:
@@ -50,15 +49,10 @@ class Decoder:
         ]
         *early, self._last_layer = zip(weights.layers, caches, specs, strict=True)
         self._attend = partial(_attend, backend, communicator, weights.heads.queries.widths)
-        self._run_early_layers = partial(_run_layers, self._attend, early)
-        self._replay: Layers | None = None
-        if isinstance(backend, CpuBackend) and early:
-            recorded = (self._run_early_layers, weights.embedding.num_inputs)
-            route = getattr(communicator, "carry_columns", None)
-            if communicator.size == 1:
-                self._replay = backend.record(*recorded)
-            elif isinstance(route, SharedColumns):  # Messages cannot be recorded.
-                self._replay = route.record(backend, *recorded)
+        layers, width = partial(_run_layers, self._attend, early), weights.embedding.num_inputs
+        self._run_early_layers = (
+            record_layers(backend, communicator, layers, width) if early else layers
+        )
 
     def hidden_states(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
         """Runs and caches a batch.
@@ -72,7 +66,7 @@ class Decoder:
             `[wanted, hidden]` float32, the input of the final norm.
         """
         x = self.weights.embedding.look_up(token_ids)
-        x = (self._replay or self._run_early_layers)(x, batch)
+        x = self._run_early_layers(x, batch)
 
         # Once the last layer has cached them, the other rows are of no more use.
         layer, cache, spec = self._last_layer

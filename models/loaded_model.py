@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from specstep.core.communicator import Communicator
 from specstep.core.errors import ModelLoadError
 from specstep.core.validation import bad_value
 from specstep.models import refusals
@@ -15,6 +14,7 @@ from specstep.models.checkpoint import Checkpoint
 from specstep.models.files import CONFIG, ModelFiles
 from specstep.models.tokenizer import count_ids, load_tokenizer
 from specstep.models.weights import digest_tensor
+from specstep.ranks.communicator import Communicator
 
 
 class UnknownTokenizerError(ModelLoadError):

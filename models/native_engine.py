@@ -108,6 +108,10 @@ class NativeEngine:
         """See `ModelEngine.free`."""
         self.cache.free(request_id)
 
+    def forget_prefixes(self) -> None:
+        """Drops the cached prefixes that no running request holds."""
+        self.cache.pool.forget_idle()
+
     def _missing(self, feed: Feed) -> Span:
         sequence = self.cache.sequences[feed.request_id]
         cached = sequence.num_cached

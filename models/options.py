@@ -6,9 +6,9 @@ from typing import Literal
 
 import torch
 
-from specstep.core.communicator import Communicator, SingleRank
 from specstep.core.validation import check_choice, check_int
 from specstep.ops.backend import Quantization
+from specstep.ranks.communicator import Communicator, SingleRank
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -76,6 +76,13 @@ class PagePool:
         self.release(page)
         return twin
 
+    def forget_idle(self) -> None:
+        """Frees the published pages that nobody holds."""
+        while self._idle:
+            page, _ = self._idle.popitem()
+            self.withdraw(page)
+            self._freed.append(page)
+
     def withdraw(self, page: int) -> None:
         """Unpublishes a page that is about to be written."""
         del self._page_of[self._key_of.pop(page)]

@@ -11,8 +11,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from specstep.core.communicator import Communicator
 from specstep.ops.backend import Backend, PackedWeight, RmsNorm
+from specstep.ranks.communicator import Communicator
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Keeps ranks in lockstep when their samplers do not agree."""
 
 import operator
+import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from specstep.core.communicator import Communicator
 from specstep.core.errors import RankError
 from specstep.core.request import LlmRequest
+from specstep.ranks.communicator import Communicator
 from specstep.sampler.randomness import GlobalGenerator
 from specstep.sampler.state import Outcome
 
@@ -29,6 +30,7 @@ class RankGuard:
         compares_each_draft: Whether drafts are also compared as they are drawn. A draft loop that
             makes collective calls needs it, or a rank that drew an EOS would leave the loop alone.
         mismatches: The comparisons that have failed.
+        seconds: The time that all comparisons have taken, waiting for other ranks included.
     """
 
     def __init__(
@@ -37,7 +39,7 @@ class RankGuard:
         self.size = communicator.size
         self.strict = strict
         self.compares_each_draft = False
-        self.mismatches = 0
+        self.mismatches, self.seconds = 0, 0.0
         self._communicator = communicator
         self._generator = generator
         self._step = 1
@@ -94,9 +96,11 @@ class RankGuard:
         self, what: str, requests: Sequence[LlmRequest], values: list[Any]
     ) -> list[list[Any]] | None:
         """Returns each rank's values if any differ, or if one is `None`, for a failed request."""
+        start = time.perf_counter()
         sequences = [request.token_hash for request in requests]
         mine = (what, sequences, self._generator.digest(), values)
         reports = self._communicator.all_gather(mine)
+        self.seconds += time.perf_counter() - start
         if reports.count(mine) == len(reports) and None not in values:
             return None
         if others := _dissenters([report[:2] for report in reports]):

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from specstep.core.communicator import Communicator, as_communicator
 from specstep.core.request import LlmRequest, ScheduledRequests
 from specstep.core.sampling_params import MAX_DRAFT_LEN
 from specstep.core.validation import bad_value, check_choice, check_int
@@ -22,6 +21,7 @@ from specstep.ops.sampling.interface import (
     SamplingKernels,
     Table,
 )
+from specstep.ranks.communicator import Communicator, as_communicator
 from specstep.sampler.batch import Batch
 from specstep.sampler.checks import check_rows, check_tensor
 from specstep.sampler.guard import RankGuard

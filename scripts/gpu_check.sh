@@ -43,6 +43,6 @@ status=0
 "$python" -m pytest -q -ra --tb short -m 'gpu and not real_model' -p no:cacheprovider \
     --junitxml "$work/tests.xml" "${workers[@]}" "${files[@]}" || status=$?
 
-"$python" -m specstep.bench.gpu "$output" --tests "$work/tests.xml"
+"$python" -m specstep.apps.bench.gpu "$output" --tests "$work/tests.xml"
 echo "gpu_check: wrote $output after $SECONDS s"
 exit $status

@@ -9,13 +9,13 @@ from itertools import cycle, islice
 from specstep.audit.report import AuditReport, Finding
 from specstep.audit.statistics import check_false_alarm_rate, fit_uniform
 from specstep.core.errors import RequestError
+from specstep.core.outputs import CompletionOutput, RequestOutput
 from specstep.core.results import SpeculationStats, TokenLogprobs
 from specstep.core.sampling_params import SamplingParams
 from specstep.core.validation import check_int
+from specstep.executor.admission import Prompt
 from specstep.executor.stats import ExecutorStats
 from specstep.llm import LLM
-from specstep.outputs import CompletionOutput, RequestOutput
-from specstep.prompts import Prompt
 
 DEFAULT_PROMPTS = ("Once upon a time", "The tide comes in because", "def mean(values):")
 
@@ -58,7 +58,7 @@ def audit_llm(
         logprobs=_TOP_TOKENS,
         logprobs_mode="processed",
     )
-    executor = llm._driver.executor
+    executor = llm.engine.executor
     before = replace(executor.stats)
     findings = [_compare("greedy output", llm, prompts, replace(params, temperature=0))]
     if not params.is_greedy:
@@ -80,7 +80,7 @@ def _compare(name: str, llm: LLM, prompts: Sequence[Prompt], params: SamplingPar
     """Runs each prompt plain and then, in another batch, at several draft lengths."""
     plain_len, lengths = 0, [params.draft_len, 1, _FIXED_DRAFT_LEN]
     claim = "equals plain decoding's"
-    if not params.is_greedy and llm._driver.executor.sampler.args.verification in (
+    if not params.is_greedy and llm.engine.executor.sampler.args.verification in (
         "rejection",
         "block",
     ):

@@ -51,7 +51,7 @@ def test_a_drafter_that_misreports_its_distribution_fails_the_distribution_test(
     target = table_checkpoint(tmp_path / "p", torch.tensor([0.5, 0.5]).log())
     draft = table_checkpoint(tmp_path / "q", torch.tensor([0.6, 0.4]).log())
     with LLM(target, draft=draft, draft_len=4, random_seed=0) as llm:
-        sampler = llm._driver.executor.sampler
+        sampler = llm.engine.executor.sampler
         sample_drafts = sampler.sample_drafts
         sampler.sample_drafts = lambda requests, logits, *rest, drawn: sample_drafts(
             requests, 100 * logits, *rest
@@ -62,7 +62,7 @@ def test_a_drafter_that_misreports_its_distribution_fails_the_distribution_test(
 
 def test_logits_off_by_one_row_fail_the_comparison_with_plain_decoding(pair):
     with LLM(pair.target, draft=pair.draft, draft_len=4) as llm:
-        engine = llm._driver.executor.engine
+        engine = llm.engine.executor.engine
         forward = engine.forward
         engine.forward = lambda feeds: forward(feeds).roll(int(len(feeds[0].drafts) > 0), dims=0)
         assert not audit_llm(llm, SamplingParams(temperature=0)).passed

@@ -10,9 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from specstep.cli.input_file import read_input
-from specstep.cli.locked_file import LockedFile
-from specstep.cli.output_file import OutputFile
+from specstep.apps.cli.output_file import OutputFile
+from specstep.apps.files.input_file import read_input
+from specstep.apps.files.locked_file import LockedFile
 from support.checkpoints import table_checkpoint, tiny_checkpoint
 from support.cli import json_lines, specstep
 from support.engines import counting_table

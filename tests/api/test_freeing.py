@@ -40,7 +40,7 @@ def test_shutdown_frees_the_weights_and_the_caches(pair, options):
     guide = GuidedDecodingParams(regex="a+")
     llm.generate("a", SamplingParams(max_tokens=8, temperature=1, guided_decoding=guide))
     asyncio.run(llm.generate_async("a", SamplingParams(max_tokens=8)))
-    held = [weakref.ref(each) for each in (*engines(llm), llm._builder.grammars)]
+    held = [weakref.ref(each) for each in (*engines(llm), llm.engine.jobs.grammars)]
     llm.shutdown()
     assert [each() for each in held] == [None] * 3
     assert [shape for key, shape in large_tensors().items() if key not in before] == []
@@ -50,7 +50,7 @@ def test_an_aborted_request_keeps_no_logits(pair):
     with LLM(pair.target, draft=pair.draft, draft_len=3) as llm:
         stream = llm.stream("a", SamplingParams(temperature=1, ignore_eos=True))
         next(stream), next(stream)
-        [request] = llm._driver.executor.scheduler.running.values()
+        [request] = llm.engine.executor.scheduler.running.values()
         stream.close()
     assert request.finish_reason == "abort"
     assert request.py_target_probs is request.py_draft_logits is None

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from specstep import SamplingParams
-from specstep.cli.input_file import read_input
-from specstep.cli.line_options import params_from_json
+from specstep.apps.files.input_file import read_input
+from specstep.apps.files.line_options import params_from_json
 from support.cli import json_lines, specstep
 
 

@@ -73,7 +73,7 @@ def test_samples_share_one_encoding_of_their_bad_words_and_prediction(llm, monke
     [result] = llm.generate([[5]], params)
     assert sorted(texts) == ["\n", "\na", " a", "a", "bb"]
     assert [output.text for output in result.outputs] == ["bb"] * 3
-    requests = llm._builder.create([5], params, streams=False).requests
+    requests = llm.engine.jobs.create([5], params, streams=False).requests
     assert [request.prediction_ids for request in requests] == [(98, 98)] * 3
 
 
@@ -148,10 +148,10 @@ def test_finished_requests_hold_no_logits_while_the_rest_of_the_call_runs(pair):
     ids=range(9),
 )
 def test_a_bad_prompt_is_named_before_anything_runs(llm, prompt, options, message):
-    steps = llm._driver.executor.stats.steps
+    steps = llm.engine.executor.stats.steps
     with pytest.raises(ValueError, match=rf"prompts\[1\]: .*{message}"):
         llm.generate(["fine", prompt], [PARAMS, SamplingParams(**options)])
-    assert is_idle(llm) and llm._driver.executor.stats.steps == steps
+    assert is_idle(llm) and llm.engine.executor.stats.steps == steps
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_ctrl_c_lets_the_step_end_unless_it_is_pressed_twice(pair, presses, step
         with LLM(pair.target, draft=FunctionDrafter(press), draft_len=2) as llm:
             with pytest.raises(KeyboardInterrupt):
                 llm.generate("one", PARAMS)
-            assert is_idle(llm) and llm._driver.executor.stats.steps == steps
+            assert is_idle(llm) and llm.engine.executor.stats.steps == steps
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, before)

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from specstep.bench.engines import hugging_face, own
-from specstep.bench.suites import decode
+from specstep.apps.bench.engines import hugging_face, own
+from specstep.apps.bench.suites import decode
 
 
 class InProcess:

@@ -10,9 +10,9 @@ import psutil
 import pytest
 import torch
 
-from specstep.bench.engines.own import OwnEngine
-from specstep.bench.results import Results
-from specstep.bench.suites import decode, decode_tables, divergence, workloads
+from specstep.apps.bench.engines.own import OwnEngine
+from specstep.apps.bench.results import Results
+from specstep.apps.bench.suites import decode, decode_tables, divergence, workloads
 from support.checkpoints import table_checkpoint
 from support.cli import specstep
 from support.engines import counting_table
@@ -269,5 +269,5 @@ def test_the_file_keeps_its_mode_and_its_link_and_has_one_writer(output, tmp_pat
 
 
 def test_the_command_imports_without_torch():
-    check = "import sys, specstep.cli.bench; sys.exit('torch' in sys.modules)"
+    check = "import sys, specstep.apps.cli.bench; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -6,10 +6,10 @@ from functools import partial
 import psutil
 import pytest
 
-from specstep.bench.engines.base import Work
-from specstep.bench.engines.hugging_face import TransformersSpec
-from specstep.bench.engines.llama_cpp import LlamaSpec, speculation_flags
-from specstep.bench.engines.own import OwnEngine, OwnSpec
+from specstep.apps.bench.engines.base import Work
+from specstep.apps.bench.engines.hugging_face import TransformersSpec
+from specstep.apps.bench.engines.llama_cpp import LlamaSpec, speculation_flags
+from specstep.apps.bench.engines.own import OwnEngine, OwnSpec
 from specstep.core.errors import SpecstepError
 
 WORK = Work(prompts=[[5, 6, 7, 8]], max_tokens=9, ignore_eos=True)

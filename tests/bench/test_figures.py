@@ -5,13 +5,13 @@ import math
 import pytest
 import torch
 
-from specstep.bench.engines.base import Timing
-from specstep.bench.plot import _blocks
-from specstep.bench.prompts import DEFAULT_PROMPTS, one_for_each_task, read_prompts, shortest
-from specstep.bench.report import table, to_text
-from specstep.bench.suites import decode_tables, divergence
-from specstep.bench.suites.decode_tables import _bytes_read
-from specstep.bench.suites.rules import expected_tokens
+from specstep.apps.bench.engines.base import Timing
+from specstep.apps.bench.plot import _blocks
+from specstep.apps.bench.prompts import DEFAULT_PROMPTS, one_for_each_task, read_prompts, shortest
+from specstep.apps.bench.report import table, to_text
+from specstep.apps.bench.suites import decode_tables, divergence
+from specstep.apps.bench.suites.decode_tables import _bytes_read
+from specstep.apps.bench.suites.rules import expected_tokens
 
 MACHINE = {"arch": "x", "cpus": 2, "threads": 2, "bytes_a_second": 2e10, "flops": 1e11}
 

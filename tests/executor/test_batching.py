@@ -30,7 +30,7 @@ def test_preempted_requests_equal_their_solo_output(pair, caches_prefixes):
     options = {"kv_cache_tokens": 144, "enable_prefix_caching": caches_prefixes}
     with LLM(pair.target, draft=pair.draft, draft_len=4, max_num_tokens=9, **options) as llm:
         assert visible(llm.generate(batch, PARAMS)) == expected
-        assert llm._driver.executor.scheduler.num_preemptions >= 2
+        assert llm.engine.executor.scheduler.num_preemptions >= 2
         assert is_idle(llm)
 
 
@@ -67,7 +67,7 @@ def test_an_always_wrong_draft_leaks_no_page(pair):
 @pytest.mark.parametrize("steps", [0, 1, 2, 5])
 def test_an_abort_frees_both_caches_at_any_stage(pair, steps):
     with LLM(pair.target, draft=pair.draft, draft_len=4, max_num_tokens=16) as llm:
-        executor, request = llm._driver.executor, LlmRequest(0, prompts(1, 30)[0], PARAMS)
+        executor, request = llm.engine.executor, LlmRequest(0, prompts(1, 30)[0], PARAMS)
         executor.add_request(request)
         for _ in range(steps):
             executor.step()

@@ -138,7 +138,7 @@ def test_seeded_requests_with_any_options_are_unchanged_by_alternates(pair, mixe
     prompts, params, expected = mixes
     with LLM(pair.target, draft=pair.draft, draft_len=3, max_num_tokens=40) as llm:
         chain_steps = sum(result.speculation.steps for result in llm.generate(prompts, params))
-        executor = llm._driver.executor
+        executor = llm.engine.executor
         executor.drafter = AlternatingDrafter(executor.drafter.draft_engine, executor.sampler, 3)
         results = llm.generate(prompts, params)
     assert visible(results) == expected

@@ -179,4 +179,4 @@ def test_the_check_at_load_sees_a_cache_that_is_slightly_wrong(quantization, dri
     model = tiny_model("gpt2")
     model.transformer.h[0].attn.register_forward_hook(spoil, with_kwargs=True)
     with LLM(model, quantization=quantization, device="cpu") as llm:
-        assert llm._driver.executor.engine.runner.mode == mode
+        assert llm.engine.executor.engine.runner.mode == mode

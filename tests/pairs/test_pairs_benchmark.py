@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from specstep.bench import pairs
+from specstep.apps.bench import pairs
 from specstep.models.transformers_engine import TransformersEngine
 from support.checkpoints import tiny_checkpoint
 from support.families import (

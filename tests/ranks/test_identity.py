@@ -12,8 +12,8 @@ import torch
 import transformers
 
 from specstep import LLM, GuidedDecodingParams, RankError, SamplingParams
-from specstep.job import Submission
-from specstep.ranks.identity import identify
+from specstep.executor.identity import identify
+from specstep.executor.job import Submission
 from support.cli import specstep
 
 WORDS = {"one", "two", "three", "four", "five"}

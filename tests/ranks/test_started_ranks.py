@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from specstep import LLM, RankError, RequestError, SamplingParams
-from specstep.core.launch import launched_rank, launched_size
-from specstep.core.ranks.link import default_timeout
+from specstep.ranks.launch import launched_rank, launched_size
+from specstep.ranks.link import default_timeout
 from support.engines import FunctionDrafter
 from support.mpi_jobs import run_job
 from support.pairs import visible
@@ -62,9 +62,9 @@ def test_a_rank_killed_while_idle_is_noticed(models):
     with llm:
         child.kill()
         deadline = time.monotonic() + 20
-        while not llm._driver.failure and time.monotonic() < deadline:
+        while not llm.engine.failure and time.monotonic() < deadline:
             time.sleep(0.05)
-        assert llm._driver.failure
+        assert llm.engine.failure
         with pytest.raises(RankError, match="rank 1 was killed by signal 9"):
             llm.generate([1])
 
@@ -93,7 +93,7 @@ def test_a_script_runs_once_and_leaves_no_process(models, fault, cause):
 
 def test_one_rank_needs_no_mpi(models):
     code = (
-        "import sys, specstep.core.launch; assert 'torch' not in sys.modules;"
+        "import sys, specstep.ranks.launch; assert 'torch' not in sys.modules;"
         "sys.modules['mpi4py'] = None; from specstep import LLM, SamplingParams;"
         "LLM(sys.argv[1], device='cpu').generate([1], SamplingParams(max_tokens=2))"
     )

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from specstep.core import LlmRequest, SamplingParams
+from specstep import LlmRequest, SamplingParams
 from support.sampler_loop import (
     constant,
     copies,

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from specstep.core import LlmRequest, SamplingParams, ScheduledRequests
+from specstep import LlmRequest, SamplingParams, ScheduledRequests
 from specstep.sampler import TorchSampler
 from support.sampler_loop import (
     constant,

@@ -2,8 +2,8 @@ import openai
 import pytest
 from starlette.datastructures import Headers
 
-from specstep.server.access import Access
-from specstep.server.errors import ApiError
+from specstep.apps.server.access import Access
+from specstep.apps.server.errors import ApiError
 from support.cli import specstep
 from support.servers import TEXT, client_of
 

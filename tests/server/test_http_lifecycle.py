@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from specstep import GuidedDecodingParams, SamplingParams
-from specstep.bench.server_process import HOST, events
+from specstep.apps.bench.server_process import HOST, events
 from support.cli import specstep
 from support.mpi_jobs import MPIRUN
 from support.servers import ENDLESS, HELLO, KEY, TEXT, client_of, start_server, wait_for
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 # On one that starts with "/", it hangs until there is a file of that name.
 FAULTY = """
 import os, time
-from specstep.cli import main
+from specstep.apps.cli import main
 from specstep.models.native_engine import NativeEngine
 
 forward, seen = NativeEngine.forward, set()

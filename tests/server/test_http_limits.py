@@ -8,8 +8,8 @@ import psutil
 import pytest
 import schemathesis
 
-from specstep.bench.server_load import run_load
-from specstep.bench.server_process import HOST, events
+from specstep.apps.bench.server_load import run_load
+from specstep.apps.bench.server_process import HOST, events
 from support.servers import CHAT, ENDLESS, HELLO, KEY, TEXT, wait_for
 
 MIB = 2**20

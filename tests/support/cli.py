@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from specstep.cli import main
+from specstep.apps.cli import main
 
 
 def specstep(*arguments):

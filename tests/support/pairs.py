@@ -29,12 +29,10 @@ def visible(results):
 
 def engines(llm):
     """The target's engine, and the draft's if there is one."""
-    executor = llm._driver.executor
-    model = getattr(executor.drafter, "model", executor.drafter)
-    return [executor.engine, *([model.draft_engine] if hasattr(model, "draft_engine") else [])]
+    return llm.engine.executor.engines
 
 
 def is_idle(llm):
     """Whether no request holds a place in the queues or a page of either cache."""
     has_pages = any(engine.cache_usage or engine.cache.sequences for engine in engines(llm))
-    return not (has_pages or llm._driver.executor.has_requests)
+    return not (has_pages or llm.engine.executor.has_requests)

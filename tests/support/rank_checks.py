@@ -41,7 +41,7 @@ def assert_same_everywhere(value):
 
 
 def mismatches(llm):
-    return llm._driver.executor.stats.rank_mismatches
+    return llm.engine.executor.stats.rank_mismatches
 
 
 def main(namespace):

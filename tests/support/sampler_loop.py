@@ -5,7 +5,7 @@ from collections import Counter
 
 import torch
 
-from specstep.core import LlmRequest, SamplingParams, ScheduledRequests
+from specstep import LlmRequest, SamplingParams, ScheduledRequests
 from specstep.sampler import TorchSampler
 
 

@@ -5,7 +5,7 @@ import time
 
 import openai
 
-from specstep.bench.server_process import HOST, ServerProcess
+from specstep.apps.bench.server_process import HOST, ServerProcess
 
 KEY = "s3cret"
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

@@ -6,9 +6,9 @@ from unittest import mock
 
 import torch
 
-from specstep.core.ranks.distributed import DistributedColumns
 from specstep.drafter.pass_cost import PassCost
-from specstep.ops.cpu_gather import SharedColumns
+from specstep.ranks.distributed import DistributedColumns
+from specstep.ranks.shared_memory import SharedColumns
 from support.pairs import engines, is_idle, visible
 from support.rank_checks import (
     PROMPTS,
@@ -49,11 +49,11 @@ def check_ranks_run_the_same_alternates():
     options = params(60, temperature=1.5, seed=3, logprobs=1)
     expected, taken = visible(run_alone(PROMPTS, options)), []
     with load(max_batch_size=1, random_seed=0, strict_ranks=True) as llm:
-        executor = llm._driver.executor
+        executor = llm.engine.executor
         # Only rank 0's estimates may count.
         executor.drafter._draft_cost = PassCost(1e-12, free_rows=10)
         executor.drafter._verify_cost = PassCost(1, free_rows=1 if RANK else 30)
-        executor.stats.record = lambda requests: taken.extend(r.took_alternate for r in requests)
+        executor.stats.record = lambda s: taken.extend(r.took_alternate for r in s.all_requests())
         assert visible(llm.generate(PROMPTS, options)) == expected
     assert any(taken)
 
@@ -64,7 +64,7 @@ def check_preemption_and_unequal_thread_counts_change_nothing():
         torch.set_num_threads(1 + (RANK == 1))
         results = llm.generate(PROMPTS, params(40, temperature=1, seed=3, logprobs=1))
         torch.set_num_threads(1)
-        assert llm._driver.executor.scheduler.num_preemptions
+        assert llm.engine.executor.scheduler.num_preemptions
         assert visible(results) == expected
 
 
@@ -75,10 +75,10 @@ def check_every_route_carries_the_same_bits():
     routes = {"auto": SharedColumns, "gloo": DistributedColumns, "messages": object}
     for route, kind in routes.items():
         with mock.patch.dict(os.environ, SPECSTEP_RANK_ROUTE=route), load(draft_len=2) as llm:
-            assert isinstance(llm._driver.group.carry_columns, kind)
+            assert isinstance(llm.engine.group.carry_columns, kind)
             assert visible(llm.generate(prompts, options)) == expected, route
             wide = torch.full((300, 500 + RANK), float(RANK))
-            whole = llm._driver.group.gather_columns(wide, [500 + r for r in range(SIZE)])
+            whole = llm.engine.group.gather_columns(wide, [500 + r for r in range(SIZE)])
             assert whole[-1].tolist() == [r for r in range(SIZE) for _ in range(500 + r)]
 
 
@@ -93,7 +93,7 @@ def check_unseeded_requests_agree_under_each_rule():
     torch.manual_seed(RANK)
     for rule in ("rejection", "block", "coupled"):
         with load("stranger", draft_len=1, verification=rule, strict_ranks=True) as llm:
-            while llm._driver.executor.stats.steps < steps:
+            while llm.engine.executor.stats.steps < steps:
                 torch.rand(RANK + 1)
                 [result] = llm.generate("a", params(min(steps, 250), temperature=1.5))
                 assert_same_everywhere((result.outputs[0].token_ids, result.speculation))
@@ -105,7 +105,7 @@ def check_the_guard_catches_a_generator_seeded_by_rank():
         expected = visible(alone.generate(PROMPTS, options))
     with load(draft_len=3) as llm, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        llm._driver.executor.sampler.set_global_seed(RANK)
+        llm.engine.executor.sampler.set_global_seed(RANK)
         results = llm.generate(PROMPTS, options)
         assert mismatches(llm) == 1
         assert len(caught) == (RANK == 0)

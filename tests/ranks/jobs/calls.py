@@ -9,9 +9,9 @@ from unittest import mock
 import pytest
 import torch
 
-from specstep import LLM, ModelLoadError, RankError, RequestError, SamplingParams
+from specstep import LLM, ModelLoadError, RankError, RequestError, SamplingParams, startup
 from specstep.ops import native
-from specstep.ranks import placement, startup
+from specstep.ranks import placement
 from support.pairs import engines, is_idle, visible
 from support.rank_checks import (
     PROMPTS,
@@ -123,19 +123,19 @@ def check_followers_run_and_abort_what_rank_0_gets():
 
     with load(draft_len=3, max_num_tokens=8) as llm:
         if RANK:
-            llm._driver.follow()
+            llm.engine.follow()
         else:
             assert visible(asyncio.run(serve())) == SOLO
-        assert llm._driver.executor.stats.steps
+        assert llm.engine.executor.stats.steps
         assert is_idle(llm)
 
 
 def check_a_follower_may_take_longer_than_the_time_out_over_many_jobs():
     with mock.patch.dict(os.environ, SPECSTEP_RANK_TIMEOUT="2"), load(None) as llm:
         if RANK:
-            build = llm._builder.build
-            llm._builder.build = lambda *a, **k: time.sleep(0.6) or build(*a, **k)
-            llm._driver.follow()
+            build = llm.engine.jobs.build
+            llm.engine.jobs.build = lambda *a, **k: time.sleep(0.6) or build(*a, **k)
+            llm.engine.follow()
         else:
             assert visible(llm.generate(CLIENTS, GREEDY)) == SOLO
 
@@ -157,14 +157,14 @@ def check_a_long_pause_is_no_time_out_and_costs_no_processor():
 def check_a_pass_waits_for_a_late_rank_and_hears_of_a_failed_one():
     with load(None) as llm:
         decoder, faults = engines(llm)[0].decoder, [lambda: time.sleep(0.05)]
-        replay = decoder._replay
+        replay = decoder._run_early_layers
 
         def after_a_fault(*arguments):
             if RANK == 1 and faults:
                 faults.pop()()
             return replay(*arguments)
 
-        decoder._replay = after_a_fault
+        decoder._run_early_layers = after_a_fault
         assert visible(llm.generate("a", GREEDY)) == SOLO[1:2]
         faults.append(lambda: 1 / 0)
         with pytest.raises(ZeroDivisionError if RANK else RankError, match="division by zero"):

@@ -6,7 +6,7 @@ import sys
 import time
 
 from specstep import LLM, Drafter, SamplingParams
-from specstep.core.launch import launched_rank
+from specstep.ranks.launch import launched_rank
 
 model, fault, size = sys.argv[1:]
 print("the script runs", flush=True)

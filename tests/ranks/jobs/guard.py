@@ -59,7 +59,7 @@ def check_other_drafts_on_rank_1_change_nothing():
             assert expected == visible(run_alone(PROMPTS, options))
         for plant in (other_token, other_length):
             with load(draft_len=3, random_seed=1) as llm:
-                after(llm._driver.executor.drafter, "prepare_draft_tokens", plant)
+                after(llm.engine.executor.drafter, "prepare_draft_tokens", plant)
                 assert visible(llm.generate(PROMPTS, options)) == expected, plant
                 assert mismatches(llm) > 1
                 assert is_idle(llm)
@@ -80,7 +80,7 @@ def check_rank_0_breaks_a_tie():
         for part in llm.stream([0], params(14)):
             assert set(part.outputs[0].token_ids) == {4}
             assert_same_everywhere((part.outputs[0].token_ids, engine.num_cached(0)))
-        assert mismatches(llm) == llm._driver.executor.stats.steps
+        assert mismatches(llm) == llm.engine.executor.stats.steps
 
 
 def check_strict_ranks_name_the_step_the_request_and_the_rank():

@@ -4,7 +4,7 @@ import asyncio
 
 import torch
 
-from specstep.core.ranks.distributed import DistributedColumns
+from specstep.ranks.distributed import DistributedColumns
 from support.pairs import engines, visible
 from support.rank_checks import (
     PROMPTS,
@@ -23,7 +23,7 @@ def check_ranks_agree_with_each_other_and_with_one_rank():
     expected = visible(run_alone(PROMPTS, seeded, device="cuda"))
     with load(draft_len=3, device="cuda", strict_ranks=True) as llm:
         assert engines(llm)[0].device.index == (RANK if own_gpus else 0)
-        assert isinstance(llm._driver.group.carry_columns, DistributedColumns) == own_gpus
+        assert isinstance(llm.engine.group.carry_columns, DistributedColumns) == own_gpus
         assert visible(llm.generate(PROMPTS, seeded)) == expected
         assert visible([asyncio.run(llm.generate_async(PROMPTS[0], seeded))]) == expected[:1]
         assert_same_everywhere(visible(llm.generate(PROMPTS, params(100, temperature=1))))

@@ -1,1 +1,0 @@
-"""Starts or joins the ranks of an `LLM`, and keeps their requests in step."""

@@ -1,1 +1,0 @@
-"""The HTTP server behind `specstep serve`, which speaks OpenAI's protocol."""

@@ -1,0 +1,1 @@
+"""The programs: the command line, the server and the benchmark."""

@@ -1,0 +1,219 @@
+"""Times decoding on a GPU, with random weights in real shapes. `scripts/gpu_check.sh` runs it.
+
+Random models do not agree, so a step's time is measured and each speed-up is only projected.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import torch
+import triton
+import triton.testing
+
+from specstep import LlmRequest, SamplingParams, __version__
+from specstep.apps.bench import gpu_sampler
+from specstep.drafter import ModelDrafter
+from specstep.executor import PyExecutor
+from specstep.models.batching import Span, flatten_spans
+from specstep.models.graphs import CudaRecorder
+from specstep.models.loading import EngineOptions, random_engine
+from specstep.models.native_engine import NativeEngine
+from specstep.sampler import TorchSampler
+
+FORMAT_VERSION = 1
+DRAFT_LEN = 4
+_LLAMA_3 = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+}
+TARGET = _LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+DRAFT = _LLAMA_3 | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+# Each is a batch size and a prompt length.
+CASES = ((1, 512), (1, 8192), (8, 512), (64, 512))
+ACCEPTANCE_RATES = (0.6, 0.7, 0.8)
+# Random logits are flat. This temperature makes them about as peaked as a real model's.
+_PARAMS = SamplingParams(temperature=0.2, top_p=0.9, ignore_eos=True)
+_CACHE_TOKENS = 49152
+_WARM_UP, _REPEATS = 5, 30
+
+
+def _wall_ms(step: Callable[[], object]) -> float:
+    """Returns the median time of a call that waits for its own device work."""
+    times = []
+    for _ in range(_WARM_UP + _REPEATS):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times[_WARM_UP:])
+
+
+def _pass_ms(engine: NativeEngine, requests: list[LlmRequest], rows: int) -> float:
+    """Returns the device time of the requests' last `rows` cached positions, as one bare graph."""
+    spans = []
+    for request in requests:
+        cached = min(engine.num_cached(request.request_id), len(request.tokens) - 1)
+        pages = engine.cache.sequences[request.request_id].pages
+        spans.append(Span(cached - rows, request.tokens[cached - rows : cached], None, rows, pages))
+    inputs = flatten_spans(spans, engine.vocab_size, engine.device)
+
+    def run() -> torch.Tensor:
+        return engine.decoder.logits(engine.decoder.hidden_states(*inputs))
+
+    run()
+    replay = CudaRecorder(engine.device)(run)
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
+    for event in events:
+        replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+
+
+@contextmanager
+def _generating(
+    target: NativeEngine, draft: NativeEngine | None, batch: int, prompt_len: int
+) -> Iterator[tuple[PyExecutor, list[LlmRequest]]]:
+    """Gives an executor whose requests have all just had their first token."""
+    args = TorchSampler.Args(
+        max_seq_len=target.max_seq_len,
+        max_num_sequences=batch,
+        max_draft_len=DRAFT_LEN,
+        verification="auto",
+    )
+    sampler = TorchSampler(args)
+    drafter = ModelDrafter(draft, sampler, DRAFT_LEN) if draft else None
+    executor = PyExecutor(target, sampler, drafter, max_num_tokens=batch * prompt_len)
+    generator = torch.Generator().manual_seed(0)
+    prompts = torch.randint(target.vocab_size, (batch, prompt_len), generator=generator).tolist()
+    requests = [LlmRequest(index, prompt, _PARAMS) for index, prompt in enumerate(prompts)]
+    for request in requests:
+        executor.add_request(request)
+    executor.step()
+    yield executor, requests
+    for request in requests:
+        if request.is_finished:
+            raise RuntimeError(f"a timed request ended early: {request.error}")
+        executor.abort(request.request_id)
+
+
+def _bytes_read(engine: NativeEngine) -> int:
+    """Counts what a decoding pass must read: the weights but for the embedding, and the cache."""
+    weights = engine.decoder.weights
+    unread = weights.embedding.weight if weights.embedding is not weights.head else None
+    return engine.weight_bytes - (unread.nbytes if unread else 0) + engine.cache_bytes_in_use
+
+
+def measure_plain(target: NativeEngine, batch: int, prompt_len: int) -> dict[str, float]:
+    """Times whole steps without a draft, against the card's rated memory bandwidth."""
+    with _generating(target, None, batch, prompt_len) as (executor, requests):
+        num_bytes, step_ms = _bytes_read(target), _wall_ms(executor.step)
+        return {
+            "step_ms": step_ms,
+            "pass_ms": _pass_ms(target, requests, 1),
+            "tokens_per_s": 1e3 * batch / step_ms,
+            "bandwidth_share": num_bytes / step_ms / 1e6 / triton.testing.get_dram_gbps(),
+        }
+
+
+def measure_speculative(
+    target: NativeEngine, draft: NativeEngine, batch: int, prompt_len: int
+) -> dict[str, float]:
+    """Times whole speculative steps, against the device time of their passes alone."""
+    with _generating(target, draft, batch, prompt_len) as (executor, requests):
+        step_ms = _wall_ms(executor.step)
+        draft_ms, verify_ms = (
+            _pass_ms(draft, requests, 1),
+            _pass_ms(target, requests, 1 + DRAFT_LEN),
+        )
+        return {
+            "step_ms": step_ms,
+            "draft_pass_ms": draft_ms,
+            "verify_pass_ms": verify_ms,
+            "step_over_passes": step_ms / (DRAFT_LEN * draft_ms + verify_ms),
+        }
+
+
+def projected_speedup(plain_ms: float, speculative_ms: float, acceptance: float) -> float:
+    """Gives the speed-up if each draft were accepted with the same, independent probability."""
+    return sum(acceptance**kept for kept in range(DRAFT_LEN + 1)) * plain_ms / speculative_ms
+
+
+def measure_case(
+    target: NativeEngine, draft: NativeEngine, batch: int, prompt_len: int
+) -> dict[str, Any]:
+    """Times plain and speculative decoding at one batch size and prompt length."""
+    plain = measure_plain(target, batch, prompt_len)
+    speculative = measure_speculative(target, draft, batch, prompt_len)
+    project = partial(projected_speedup, plain["step_ms"], speculative["step_ms"])
+    return {
+        "batch": batch,
+        "prompt_len": prompt_len,
+        "plain": plain,
+        "speculative": speculative,
+        "projected_speedup_by_acceptance": {str(rate): project(rate) for rate in ACCEPTANCE_RATES},
+    }
+
+
+def measure_prefill(target: NativeEngine, prompt_len: int = 2048) -> dict[str, float]:
+    """Times one prompt, from its arrival to its first token."""
+
+    def prefill() -> None:
+        with _generating(target, None, 1, prompt_len):
+            pass
+
+    return {"prompt_len": prompt_len, "first_token_ms": _wall_ms(prefill)}
+
+
+def run() -> dict[str, Any]:
+    """Runs the whole benchmark, which needs about 36 GB of GPU memory."""
+    options = EngineOptions(device=torch.device("cuda"), kv_cache_tokens=_CACHE_TOKENS)
+    target = random_engine(TARGET, options)
+    draft = random_engine(DRAFT | {"tie_word_embeddings": True}, options, seed=1)
+    return {
+        "version": FORMAT_VERSION,
+        "device": torch.cuda.get_device_name(),
+        "rated_bandwidth_gb_per_s": triton.testing.get_dram_gbps(),
+        "specstep": __version__,
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+        "models": "random bfloat16 weights in the shapes of Llama-3.1-8B and Llama-3.2-1B",
+        "draft_len": DRAFT_LEN,
+        "decoding": [measure_case(target, draft, *case) for case in CASES],
+        "prefill": measure_prefill(target),
+        "kernels": target.decoder.backend.name,
+        "sampler": gpu_sampler.run(),
+    }
+
+
+def count_tests(junit_file: Path) -> dict[str, int]:
+    """Reads the totals from pytest's `--junitxml` report."""
+    suite = next(ElementTree.parse(junit_file).iter("testsuite"))
+    return {kind: int(suite.attrib[kind]) for kind in ("tests", "failures", "errors", "skipped")}
+
+
+def main() -> None:
+    """Writes the benchmark's results to a JSON file."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path, help="the JSON file to write")
+    parser.add_argument("--tests", type=Path, help="a JUnit report whose totals to include")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("torch sees no CUDA device")
+    tests = {"tests": count_tests(args.tests)} if args.tests else {}
+    args.output.write_text(json.dumps(run() | tests, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

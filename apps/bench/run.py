@@ -1,0 +1,129 @@
+"""One run: its engines, its prompts and its results."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from specstep.apps.bench.config import INT8, Config, Selection
+from specstep.apps.bench.engines.base import Engine, EngineSpec, Work
+from specstep.apps.bench.engines.own import OwnSpec
+from specstep.apps.bench.figures import Totals
+from specstep.apps.bench.prompts import Prompt, one_for_each_task, user_message
+from specstep.apps.bench.results import Record, Results
+from specstep.models.loaded_model import open_model
+
+_WARM_UP = Work(prompts=[[1, 2, 3]], max_tokens=3, ignore_eos=True)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One timing: the labels that it is saved under, its engine, its work and what follows it."""
+
+    labels: Record
+    spec: EngineSpec
+    work: Work
+    afterwards: Callable[[], object] | None = None
+
+
+class Run:
+    """Takes the measurements that the results lack. An engine starts when one first needs it."""
+
+    def __init__(
+        self,
+        config: Config,
+        selection: Selection,
+        prompts: list[Prompt],
+        results: Results,
+        say: Callable[[str], None],
+    ) -> None:
+        self.config, self.selection, self.results, self.say = config, selection, results, say
+        if config.quick and selection.num_prompts is None:
+            prompts = one_for_each_task(prompts)
+        self.prompts = prompts[: selection.num_prompts]
+        self._engines: dict[EngineSpec, Engine] = {}
+
+    def time(self, cases: Sequence[Case]) -> list[Totals]:
+        """Times cases in order, after ending the engines that none of them uses."""
+        if not all(self.results.select(**case.labels) for case in cases):
+            self.keep_only({case.spec for case in cases})
+        totals = []
+        for count, case in enumerate(cases, 1):
+            is_new = not self.results.select(**case.labels)
+            measure = partial(self._time, case, f"{count}/{len(cases)}")
+            totals.append(Totals([self.results.once(case.labels, measure)]))
+            if is_new and case.afterwards:
+                case.afterwards()
+        return totals
+
+    def ask(self, labels: Record, spec: OwnSpec, function: Callable[..., Any], *args: Any) -> Any:
+        """Saves and returns `function(engine, *args)`, which runs in specstep's process."""
+
+        def measure() -> Any:
+            self.say(_describe(labels))
+            return self.call(spec, function, *args)
+
+        return self.results.once(labels, measure)
+
+    def call(self, spec: OwnSpec, function: Callable[..., Any], *args: Any) -> Any:
+        """Like `ask`, but saves nothing."""
+        self.keep_only({spec})
+        worker: Any = self._engine(spec, {})
+        return worker.call(function, *args)
+
+    def own(self, precision: str, draft: str | None = None, *, caches: bool = False) -> OwnSpec:
+        """Describes specstep, with the first draft unless another is named."""
+        arguments = self.config.llm | {
+            "draft": draft or next(iter(self.config.drafts), None),
+            "quantization": INT8 if precision == INT8 else None,
+            "enable_prefix_caching": caches,
+        }
+        return OwnSpec(tuple(arguments.items()))
+
+    def encode(self, prompt: Prompt | str) -> list[int]:
+        """Returns a prompt's tokens, through the chat template if the model has one."""
+        if not self.tokenizer.chat_template:
+            return self.tokenizer.encode(prompt if isinstance(prompt, str) else prompt.text)
+        messages = user_message(prompt) if isinstance(prompt, str) else prompt.messages
+        return self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False
+        )
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The target's, which makes the prompts for every engine."""
+        llm = self.config.llm
+        options = {name: llm[name] for name in ("tokenizer", "revision", "trust_remote_code")}
+        tokenizer = open_model(llm["model"], **options).tokenizer
+        if tokenizer is None:
+            raise ValueError(f"{llm['model']} has no tokenizer")
+        return tokenizer
+
+    def keep_only(self, specs: Collection[EngineSpec]) -> None:
+        """Ends all other engines."""
+        for spec in [spec for spec in self._engines if spec not in specs]:
+            self._engines.pop(spec).close()
+
+    def close(self) -> None:
+        """Ends every engine."""
+        self.keep_only(())
+
+    def _engine(self, spec: EngineSpec, labels: Record) -> Engine:
+        if spec not in self._engines:
+            self.say(f"Loading {labels.get('engine', 'specstep')}")
+            self._engines[spec] = spec.start(self.config.threads)
+            self._engines[spec].run(_WARM_UP)
+        return self._engines[spec]
+
+    def _time(self, case: Case, place: str) -> Record:
+        timing = dataclasses.asdict(self._engine(case.spec, case.labels).run(case.work))
+        figures = f"first token in {timing['first_token_seconds']:.2f} s"
+        if speed := Totals([timing]).decode_speed:
+            figures += f", then {speed:.1f} tokens/s"
+        self.say(f"[{place}] {_describe(case.labels)}: {figures}")
+        return timing
+
+
+def _describe(labels: Record) -> str:
+    return ", ".join(str(value) for name, value in labels.items() if name not in ("prompt", "turn"))

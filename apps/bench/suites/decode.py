@@ -1,0 +1,119 @@
+"""Plain decoding, speculation and the peers, taking turns prompt by prompt."""
+
+import dataclasses
+import os
+import platform
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from specstep import __version__
+from specstep.apps.bench import peers
+from specstep.apps.bench.config import MODES, STORED
+from specstep.apps.bench.engines.base import EngineSpec, Work
+from specstep.apps.bench.engines.own import OwnEngine, OwnSpec
+from specstep.apps.bench.prompts import Prompt, shortest
+from specstep.apps.bench.run import Case, Run
+from specstep.ops.machine import measure_flops, measure_read_bandwidth
+
+PLAIN = "specstep plain"
+SPECULATIVE = "specstep + "
+PASS_ROWS = (1, 4)
+
+_TRANSFORMERS_PROMPTS = 3
+_TRANSFORMERS_TOKENS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class _Contender:
+    name: str
+    spec: EngineSpec
+    prompts: list[Prompt]
+    speculates: bool = True
+    max_tokens: int | None = None
+
+
+def measure(run: Run) -> None:
+    """Takes one precision at a time, so that only its engines are in memory."""
+    _read_machine(run)
+    for precision in run.selection.precisions:
+        contenders = [*_peers(run, precision), *_own(run, precision)]
+        run.time(list(_cases(run, precision, contenders)))
+        if "plain" in run.selection.engines:
+            _inspect(run, precision)
+
+
+def _read_machine(run: Run, **labels: str) -> None:
+    run.results.once({"suite": "decode", "kind": "machine", **labels}, _machine)
+
+
+def _machine() -> dict[str, Any]:
+    return {
+        "specstep": __version__,
+        "torch": torch.__version__,
+        "arch": platform.machine(),
+        "cpus": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "bytes_a_second": measure_read_bandwidth(),
+        "flops": measure_flops(),
+    }
+
+
+def _own_spec(run: Run, precision: str, draft: str | None = None) -> OwnSpec:
+    return dataclasses.replace(run.own(precision, draft), reuses_prefill=run.config.reuses_prefill)
+
+
+def _own(run: Run, precision: str) -> Iterator[_Contender]:
+    if "plain" in run.selection.engines:
+        yield _Contender(PLAIN, _own_spec(run, precision), run.prompts, speculates=False)
+    for draft in run.config.drafts if "speculative" in run.selection.engines else ():
+        yield _Contender(SPECULATIVE + draft, _own_spec(run, precision, draft), run.prompts)
+
+
+def _peers(run: Run, precision: str) -> Iterator[_Contender]:
+    if precision == STORED and "transformers" in run.selection.engines:
+        spec, prompts = peers.transformers_engine(run), shortest(run.prompts, _TRANSFORMERS_PROMPTS)
+        tokens = min(run.config.max_tokens, _TRANSFORMERS_TOKENS)
+        yield _Contender("transformers plain", spec, prompts, False, tokens)
+        if spec.draft:
+            yield _Contender("transformers assisted", spec, prompts, True, tokens)
+    for name, server in peers.llama_engines(run, precision).items():
+        server = dataclasses.replace(server, reuses_prefill=run.config.reuses_prefill)
+        yield _Contender(name, server, run.prompts)
+
+
+def _cases(run: Run, precision: str, contenders: list[_Contender]) -> Iterator[Case]:
+    for turn, prompt in enumerate(run.prompts):
+        tokens = run.encode(prompt)
+        # Turning the order round cancels a steady drift in the machine's speed.
+        in_order = contenders[:: -1 if turn % 2 else 1]
+        # A shared machine's limits move, so they are read again beside what they limit.
+        reading = partial(_read_machine, run, precision=precision, prompt=prompt.key)
+        for mode in run.selection.modes:
+            for contender in (each for each in in_order if prompt in each.prompts):
+                labels = {"suite": "decode", "kind": "timing", "precision": precision, "mode": mode}
+                labels |= {"task": prompt.task, "prompt": prompt.key, "engine": contender.name}
+                work = Work(
+                    prompts=[tokens],
+                    max_tokens=contender.max_tokens or run.config.max_tokens,
+                    speculates=contender.speculates,
+                    **MODES[mode],
+                )
+                yield Case(
+                    labels, contender.spec, work, reading if contender.name == PLAIN else None
+                )
+
+
+def _inspect(run: Run, precision: str) -> None:
+    spec = _own_spec(run, precision)
+    labels = {"suite": "decode", "precision": precision}
+    run.ask(labels | {"kind": "weights"}, spec, OwnEngine.describe)
+    # A pass that rank 0 began alone would wait for the others for ever.
+    if (run.config.llm["tensor_parallel_size"] or 1) == 1:
+        context = run.encode(shortest(run.prompts, 1)[0])
+        repeats = 9 if run.config.quick else 25
+        run.ask(
+            labels | {"kind": "passes"}, spec, OwnEngine.time_passes, context, PASS_ROWS, repeats
+        )

@@ -1,0 +1,71 @@
+"""How far `quantization="int8"` moves the target's distribution from the stored weights'."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from specstep.apps.bench.config import INT8, STORED
+from specstep.apps.bench.engines.own import OwnEngine, OwnSpec
+from specstep.apps.bench.figures import Tables
+from specstep.apps.bench.results import Record
+from specstep.apps.bench.run import Run
+
+_POSITIONS = 768
+_POSITIONS_A_PROMPT = 256
+
+
+def measure(run: Run) -> None:
+    """Scores the same text at both precisions, with one of them in memory at a time."""
+    run.results.once({"suite": "divergence"}, partial(_compare_precisions, run))
+
+
+def compare(stored: Tensor, quantized: Tensor) -> tuple[Tensor, Tensor]:
+    """Compares two `[positions, vocab]` logits.
+
+    Returns:
+        `[positions]` KL(stored || quantized) in nats, and `[positions]` whether their likeliest
+        tokens agree.
+    """
+    p, q = (logits.double().log_softmax(-1) for logits in (stored, quantized))
+    return (p.exp() * (p - q)).where(p != -torch.inf, 0).sum(-1), p.argmax(-1) == q.argmax(-1)
+
+
+def summarize(records: list[Record]) -> Tables:
+    """Gives the means."""
+    row = {name: value for name, value in records[0]["value"].items() if name != "token_ids"}
+    return {"divergence: int8 from the stored weights": [row]}
+
+
+def _compare_precisions(run: Run) -> Record:
+    texts = _texts(run)
+    run.say(f"Scoring {sum(map(len, texts))} positions at each precision")
+    stored, quantized = (_logits(run, precision, texts) for precision in (STORED, INT8))
+    compared = list(map(compare, stored, quantized))
+    divergences, agreements = map(torch.cat, zip(*compared, strict=True))
+    # The logits after a lone token can be so sensitive to rounding that they make most of the mean.
+    later = torch.cat([each[1:] for each, _ in compared])
+    return {
+        "positions": len(divergences),
+        "mean KL, nats": divergences.mean().item(),
+        "without first positions": later.mean().item() if len(later) else None,
+        "top-1 agreement": agreements.double().mean().item(),
+        "token_ids": texts,
+    }
+
+
+def _texts(run: Run) -> list[list[int]]:
+    """Takes the start of each prompt, without the chat template, which all would repeat."""
+    texts, room = [], _POSITIONS
+    for prompt in run.prompts:
+        if tokens := run.tokenizer.encode(prompt.text)[: min(room, _POSITIONS_A_PROMPT)]:
+            texts.append(tokens)
+            room -= len(tokens)
+    return texts
+
+
+def _logits(run: Run, precision: str, texts: list[list[int]]) -> list[Tensor]:
+    # A pass that rank 0 began alone would wait for the others for ever.
+    arguments = dict(run.own(precision).arguments) | {"tensor_parallel_size": 1}
+    spec = OwnSpec(tuple(arguments.items()))
+    return [torch.from_numpy(run.call(spec, OwnEngine.score, tokens)) for tokens in texts]

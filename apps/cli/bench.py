@@ -1,0 +1,244 @@
+"""`specstep bench`."""
+
+import dataclasses
+import hashlib
+import importlib.util
+import shlex
+import shutil
+import signal
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import BadParameter, Option
+
+from specstep.apps.bench.config import ENGINES, INT8, MODES, STORED, Config, LlamaConfig, Selection
+from specstep.apps.cli.options import ModelFlags
+from specstep.apps.terminal import say, write
+from specstep.ranks.launch import launched_rank, launched_size
+
+_DRAFT_SWEEP = ["3,0", "5,0.3", "8,0.4", "8,0.6"]
+_NGRAM_SWEEP = ["2,4", "3,7"]
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_FILE: dict[str, Any] = {"exists": True, "dir_okay": False, "resolve_path": True}
+
+_Drafts = Annotated[list[str] | None, Option(help="A smaller model, or ngram; repeats.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchModelFlags(ModelFlags):
+    """`LLM`'s arguments, with any number of drafts."""
+
+    draft: _Drafts = None  # type: ignore[assignment]
+    enable_prefix_caching: Annotated[bool, Option(hidden=True)] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaFlags:
+    """The llama.cpp peer."""
+
+    llama_server: Annotated[str | None, Option(help="The path of llama-server.")] = None
+    gguf: Annotated[
+        list[Path] | None, Option(help="Its 16-bit target; of several, the fastest.", **_FILE)
+    ] = None
+    gguf_int8: Annotated[list[Path] | None, Option(help="Its Q8_0 target.", **_FILE)] = None
+    gguf_draft: Annotated[Path | None, Option(help="Its draft.", **_FILE)] = None
+    llama_draft: Annotated[
+        list[str] | None, Option(help="LENGTH,P_MIN to try, in place of the sweep; repeats.")
+    ] = None
+    llama_int8_draft: Annotated[list[str] | None, Option(help="The same for Q8_0.")] = None
+    llama_ngram: Annotated[list[str] | None, Option(help="MATCH,LENGTH to try; repeats.")] = None
+    llama_flags: Annotated[str, Option(help="More flags for llama-server, as one string.")] = ""
+
+    def config(self) -> LlamaConfig | None:
+        """Returns the checked flags, or `None` if they name no peer."""
+        if not (self.gguf or self.gguf_int8):
+            if any(vars(self).values()):
+                raise BadParameter("llama.cpp needs --gguf or --gguf-int8")
+            return None
+        if not (server := shutil.which(self.llama_server or "llama-server")):
+            message = f"{self.llama_server or 'llama-server'} is not a program that can be run"
+            raise BadParameter(message, param_hint="--llama-server")
+        stored = self.llama_draft or _DRAFT_SWEEP
+        return LlamaConfig(
+            server=str(Path(server).absolute()),
+            ggufs={STORED: [*map(str, self.gguf or ())], INT8: [*map(str, self.gguf_int8 or ())]},
+            draft_gguf=str(self.gguf_draft) if self.gguf_draft else None,
+            draft_settings={
+                STORED: _pairs("--llama-draft", stored, float),
+                INT8: _pairs("--llama-int8-draft", self.llama_int8_draft or stored, float),
+            },
+            ngram_settings=_pairs("--llama-ngram", self.llama_ngram or _NGRAM_SWEEP, int),
+            flags=shlex.split(self.llama_flags),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectionFlags:
+    """Which measurements to take."""
+
+    suite: Annotated[
+        str,
+        Option(
+            help="Any of decode, prediction, rules, divergence, prefill, batch, worst-case, "
+            "prefix, scaling, sampler, ranks, pairs and server, with commas."
+        ),
+    ] = "decode"
+    engines: Annotated[str, Option(help="Those to time, with commas.")] = ",".join(ENGINES)
+    modes: Annotated[str, Option(help="greedy, sampled or both.")] = ",".join(MODES)
+    num_prompts: Annotated[int | None, Option(min=1, help="Tasks take turns up to this.")] = None
+    with_int8: Annotated[bool, Option("--with-int8", help="Also time an int8 target.")] = False
+
+    def selection(self, quantization: str | None) -> Selection:
+        """Returns the checked flags."""
+        if quantization not in (None, INT8):
+            raise BadParameter("it must be none or int8", param_hint="--quantization")
+        return Selection(
+            precisions=[STORED, INT8] if self.with_int8 else [quantization or STORED],
+            modes=_choices("--modes", self.modes, MODES),
+            engines=_choices("--engines", self.engines, ENGINES),
+            num_prompts=self.num_prompts,
+        )
+
+
+def bench(
+    *,
+    models: BenchModelFlags,
+    chosen: SelectionFlags,
+    prompts: Annotated[
+        Path | None, Option(help="JSON Lines with prompt and task.", **_FILE)
+    ] = None,
+    input_format: Annotated[str, Option(help="The prompts': auto, jsonl or text.")] = "auto",
+    encoding: Annotated[str | None, Option(help="The prompts', if it is not Unicode.")] = None,
+    quick: Annotated[bool, Option("--quick", help="One prompt a task, 64 new tokens.")] = False,
+    max_tokens: Annotated[int | None, Option(min=2, help="New tokens; 128 by default.")] = None,
+    threads: Annotated[int | None, Option(min=1, help="For every engine.")] = None,
+    reuse_prefill: Annotated[
+        bool, Option("--reuse-prefill", help="Prefill a prompt once, to shorten a run.")
+    ] = False,
+    transformers_dtypes: Annotated[str, Option(help="The fastest is used.")] = "bfloat16,float32",
+    llama: LlamaFlags,
+    output: Annotated[Path | None, Option(help="A JSON file, saved as the run goes.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with an existing output.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace existing files.")] = False,
+    plot: Annotated[Path | None, Option(help="A picture of the decode speeds.")] = None,
+) -> None:
+    """Times plain decoding, speculation and other engines on this machine."""
+    if launched_rank():  # Each engine starts its own ranks.
+        return
+    if resume and (overwrite or not output):
+        raise BadParameter("--resume needs --output, and excludes --overwrite")
+    if output and output.resolve() in (prompts, plot and plot.resolve()):
+        raise BadParameter("--output must differ from --prompts and --plot")
+    arguments = dataclasses.replace(models, model=models.model or "").arguments()
+    drafts = list(dict.fromkeys(arguments.pop("draft") or ()))
+    selection, peer = chosen.selection(arguments.pop("quantization")), llama.config()
+    dtypes = _choices(
+        "--transformers-dtypes", transformers_dtypes, ("bfloat16", "float16", "float32")
+    )
+    del arguments["enable_prefix_caching"]
+    if launched_size() > 1 and arguments["tensor_parallel_size"] is None:
+        arguments["tensor_parallel_size"] = launched_size()
+    if reuse_prefill and (arguments["tensor_parallel_size"] or 1) > 1:
+        raise BadParameter("it needs a single rank", param_hint="--reuse-prefill")
+    suites = _suites(chosen.suite, models.model, drafts)
+    if plot:
+        _check_plot(plot, suites, may_replace=resume or overwrite)
+
+    import torch
+
+    from specstep.apps.bench.prompts import DEFAULT_PROMPTS, read_prompts
+    from specstep.apps.bench.results import Results
+    from specstep.apps.bench.run import Run
+
+    if threads:
+        torch.set_num_threads(threads)
+    conversations = read_prompts(prompts or DEFAULT_PROMPTS, encoding, input_format)
+    keys = " ".join(prompt.key for prompt in conversations)
+    config = Config(
+        llm=arguments,
+        drafts=drafts,
+        prompts_digest=hashlib.sha256(keys.encode()).hexdigest()[:16],
+        max_tokens=max_tokens or (64 if quick else 128),
+        threads=torch.get_num_threads(),
+        quick=quick,
+        reuses_prefill=reuse_prefill,
+        transformers_dtypes=dtypes,
+        llama=peer,
+    )
+    results = Results(output, dataclasses.asdict(config), resume=resume, overwrite=overwrite)
+    with _ending_on_sigterm(), closing(results):
+        if ignored := next(filter(None, (prompt.ignored for prompt in conversations)), None):
+            if not results.records:
+                raise ValueError(
+                    f"{ignored}, but options on a line are not supported by bench, which goes by "
+                    "--modes and --max-tokens; remove them, or rename them if they are data"
+                )
+            say(f"warning: {ignored}, but all of {output} is measured without a line's options")
+        with closing(Run(config, selection, conversations, results, say)) as run:
+            for suite in suites.values():
+                suite.measure(run)
+        _report(results, plot, title=f"{arguments['model']}, threads: {config.threads}")
+
+
+def _report(results: Any, plot: Path | None, title: str) -> None:
+    from specstep.apps.bench.report import to_text
+    from specstep.apps.bench.suites.registry import summarize
+
+    tables = summarize(results)
+    results.save()
+    write("".join(map(to_text, tables)))
+    if plot:
+        from specstep.apps.bench.plot import draw
+
+        draw(results.summary["decode"], title, plot)
+
+
+def _suites(names: str, model: str | None, drafts: list[str]) -> dict[str, Any]:
+    from specstep.apps.bench.suites.registry import SUITES
+
+    suites = {name: SUITES[name] for name in _choices("--suite", names, SUITES)}
+    for name, suite in suites.items():
+        if suite.needs != "nothing" and not model:
+            raise BadParameter(f"the {name} suite needs --model")
+        if suite.needs == "a draft model" and drafts[:1] in ([], ["ngram"]):
+            raise BadParameter(f"the {name} suite needs a model as its first --draft")
+    return suites
+
+
+def _check_plot(plot: Path, suites: Collection[str], *, may_replace: bool) -> None:
+    for is_wrong, message in (
+        ("decode" not in suites, "it needs the decode suite"),
+        (plot.suffix.lower() not in _PLOT_SUFFIXES, f"it must end in {', '.join(_PLOT_SUFFIXES)}"),
+        (not plot.parent.is_dir(), f"there is no folder {plot.parent}"),
+        (plot.exists() and not may_replace, f"{plot} exists; pass --overwrite to replace it"),
+        (not importlib.util.find_spec("matplotlib"), "it needs: pip install 'specstep[plot]'"),
+    ):
+        if is_wrong:
+            raise BadParameter(message, param_hint="--plot")
+
+
+def _choices(flag: str, text: str, known: Collection[str]) -> list[str]:
+    names = {name.strip() for name in text.split(",")}
+    if unknown := names.difference(known):
+        raise BadParameter(f"{min(unknown)!r} is not one of {', '.join(known)}", param_hint=flag)
+    return [name for name in known if name in names]
+
+
+def _pairs(flag: str, texts: list[str], second: Callable[[str], Any]) -> list[tuple[int, Any]]:
+    try:
+        return [(int(a), second(b)) for a, _, b in (text.partition(",") for text in texts)]
+    except ValueError:
+        raise BadParameter("it must be two numbers with a comma", param_hint=flag) from None
+
+
+@contextmanager
+def _ending_on_sigterm() -> Iterator[None]:
+    """Treats a request to terminate as Ctrl-C, so that the engines' processes are ended."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

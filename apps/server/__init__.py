@@ -1,0 +1,3 @@
+"""The HTTP server behind `specstep serve`, which speaks OpenAI's protocol."""
+
+KEY_VARIABLE = "SPECSTEP_API_KEY"

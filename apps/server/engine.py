@@ -1,0 +1,90 @@
+"""Runs the steps on the thread that loaded the models, for clients on an event loop."""
+
+import contextlib
+import math
+import time
+from collections.abc import AsyncGenerator, Callable
+
+from specstep.apps.server.errors import ApiError
+from specstep.apps.server.metrics import JobTimer, Metrics
+from specstep.apps.server.order import Order
+from specstep.core.errors import SpecstepError
+from specstep.core.outputs import RequestOutput
+from specstep.llm import LLM
+from specstep.sampler.state import is_request_fault
+
+_MIN_STEP_TIMEOUT = 30.0
+
+
+class Engine:
+    """What the server adds to the engine: health, metrics and HTTP errors."""
+
+    def __init__(self, llm: LLM, metrics: Metrics) -> None:
+        self._engine, self._metrics = llm.engine, metrics
+        self._step_timeout, self._last_seen = math.inf, time.monotonic()
+
+    @property
+    def failure(self) -> str | None:
+        """Why nothing can run any more, once that is so."""
+        return str(self._engine.failure) if self._engine.failure else None
+
+    def check(self) -> None:
+        """Raises the error that clients get from an engine that has died."""
+        if self.failure:
+            raise ApiError(503, f"the engine has died: {self.failure}", code="engine_dead")
+
+    def check_health(self) -> None:
+        """Raises a 503 if the engine has died, and for as long as it is stuck in a step."""
+        self.check()
+        if (seconds := time.monotonic() - self._last_seen) > self._step_timeout:
+            message = f"the engine has been in one step for {seconds:.0f} s; see --step-timeout"
+            raise ApiError(503, message, code="engine_stuck")
+
+    def warm_up(self, step_timeout: float | None) -> None:
+        """Runs a first step, and settles how long a step may take.
+
+        By default that is what a full step would take if its tokens ran one by one, so that a
+        large model on a slow machine is not taken for a stuck one.
+        """
+        self._engine.probe()
+        if step_timeout is None:
+            start, limits = time.monotonic(), self._engine.limits
+            self._engine.probe()
+            one_by_one = (time.monotonic() - start) * (
+                limits.max_num_tokens + limits.max_batch_size
+            )
+            step_timeout = max(_MIN_STEP_TIMEOUT, one_by_one)
+        self._step_timeout, self._last_seen = step_timeout, time.monotonic()
+
+    def run(self, should_end: Callable[[], bool], on_start: Callable[[], None]) -> None:
+        """See `Engine.serve`."""
+
+        def between_steps() -> bool:
+            self._last_seen = time.monotonic()
+            return should_end()
+
+        self._engine.serve(between_steps, on_start)
+
+    async def results(
+        self, order: Order, arrival: float
+    ) -> AsyncGenerator[list[RequestOutput], None]:
+        """Submits an order and yields its unread parts. Closing the generator aborts it."""
+        for job in order.jobs:
+            job.listeners.append(JobTimer(self._metrics, job, arrival).update)
+        steps = self._engine.read_async(order.jobs, is_eager=order.body.stream)
+        try:
+            async with contextlib.aclosing(steps):
+                async for parts in steps:
+                    self._check_parts(parts)
+                    yield parts
+        except SpecstepError as error:
+            self.check()
+            raise ApiError(503, str(error), code="engine_dead") from None
+
+    def _check_parts(self, parts: list[RequestOutput]) -> None:
+        self.check()
+        for output in (output for part in parts for output in part.outputs):
+            if output.error and is_request_fault(output.error):
+                raise ApiError(400, output.error)
+            if output.finish_reason in ("error", "abort"):
+                raise ApiError(500, output.error or "the request was aborted")

@@ -1,1 +1,0 @@
-"""The communicator of several ranks, and the links that carry its messages."""

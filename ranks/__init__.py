@@ -1,0 +1,1 @@
+"""Groups of ranks: how they start, meet and exchange values. This file imports nothing."""

@@ -1,0 +1,70 @@
+"""How ranks talk to each other."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor
+
+from specstep.core.validation import bad_value
+
+T = TypeVar("T")
+
+
+class Communicator(Protocol):
+    """Collective calls, which every rank makes in the same order.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: The number of ranks.
+    """
+
+    rank: int
+    size: int
+
+    def broadcast(self, value: T) -> T:
+        """Returns rank 0's value on every rank."""
+
+    def all_gather(self, value: T) -> list[T]:
+        """Returns every rank's value, in order, on every rank."""
+
+    def gather_columns(self, part: Tensor, widths: Sequence[int]) -> Tensor:
+        """Joins each rank's `[rows, widths[rank]]` float32 into `[rows, sum(widths)]`."""
+
+
+class SingleRank:
+    """The `Communicator` of a process that works alone."""
+
+    rank = 0
+    size = 1
+
+    def broadcast(self, value: T) -> T:
+        """Returns `value`."""
+        return value
+
+    def all_gather(self, value: T) -> list[T]:
+        """Returns `[value]`."""
+        return [value]
+
+    def gather_columns(self, part: Tensor, widths: Sequence[int]) -> Tensor:
+        """Returns `part`."""
+        return part
+
+
+def as_communicator(value: Any) -> Communicator:
+    """Accepts a `Communicator`, `None` for one rank, or an mpi4py communicator, which it copies."""
+    if hasattr(value, "all_gather"):
+        return value
+    if value is not None and not hasattr(value, "Idup"):
+        raise bad_value("communicator", value, "an mpi4py communicator or a Communicator")
+    if value is None or value.Get_size() == 1:
+        return SingleRank()
+    from specstep.ranks.group import RankGroup
+    from specstep.ranks.link import default_timeout
+    from specstep.ranks.mpi_link import MpiLink
+
+    timeout = default_timeout()
+    link = MpiLink(value, timeout)
+    group = RankGroup(link, timeout)
+    weakref.finalize(group, link.close, "").atexit = False  # At exit, the link knows the cause.
+    return group

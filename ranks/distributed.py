@@ -1,0 +1,103 @@
+"""Carries activations between GPUs through `torch.distributed`."""
+
+import os
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from specstep.core.errors import RankError
+from specstep.ranks.group import RankGroup
+
+_LOOPBACK = "127.0.0.1"
+# By default torch's watchdog aborts the process when a rank is lost. With these it aborts only the
+# communicator, so the device goes on and the ranks' next exchange raises, before any token is kept.
+_NCCL_VARIABLES = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+
+
+class DistributedColumns:
+    """A process group of the ranks, apart from any default group that the script has.
+
+    Args:
+        group: The ranks, which all make this call. It passes on where to meet.
+        backend: `"nccl"` or `"gloo"`.
+        device: This rank's.
+    """
+
+    def __init__(self, group: RankGroup, backend: str, device: torch.device) -> None:
+        is_one_host = len(set(group.all_gather(socket.gethostname()))) == 1
+        timeout = timedelta(seconds=group.timeout)
+        store = _meet(group, _LOOPBACK if is_one_host else None, timeout)
+        variables = dict(_NCCL_VARIABLES) if backend == "nccl" else {}
+        if is_one_host and (loopback := _loopback_interface()):
+            name = f"{backend.upper()}_SOCKET_IFNAME"
+            variables[name] = os.environ.get(name, loopback)
+        self._backend, self._uses_host = backend, backend == "gloo"
+        self._process_group: Any
+        with _environment(variables):
+            if backend == "gloo":
+                self._process_group = dist.ProcessGroupGloo(store, group.rank, group.size, timeout)
+                return
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = timeout  # As `init_process_group` sets it.
+            self._process_group = dist.ProcessGroupNCCL(store, group.rank, group.size, options)
+            self(torch.zeros(1, 1, device=device), [1] * group.size)  # NCCL connects on first use.
+
+    def __call__(self, part: Tensor, widths: Sequence[int]) -> Tensor:
+        """See `Communicator.gather_columns`. NCCL does not wait for the device."""
+        sent = part.cpu() if self._uses_host else part
+        # The parts of an all-gather must have one shape.
+        sent = functional.pad(sent, (0, max(widths) - part.shape[1])).contiguous()
+        parts = list(sent.new_empty((len(widths), *sent.shape)))
+        try:
+            self._process_group.allgather([parts], [sent]).wait()
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[0]
+            raise RankError(f"{self._backend} has lost a rank: {cause}") from error
+        whole = torch.cat([p[:, :width] for p, width in zip(parts, widths, strict=True)], dim=1)
+        return whole.to(part.device)
+
+    def close(self) -> None:
+        """Drops the connections without waiting for the other ranks."""
+        process_group, self._process_group = self._process_group, None
+        process_group.abort()
+
+
+def _meet(group: RankGroup, address: str | None, timeout: timedelta) -> Any:
+    """Opens a store on a free port of rank 0, at `address` or else on all its interfaces."""
+    store, host, port = None, address or socket.gethostname(), 0
+    if group.rank == 0:
+        listener = socket.create_server((address or "", 0))
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            host,
+            port,
+            is_master=True,
+            timeout=timeout,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+    host, port = group.broadcast((host, port))
+    return dist.TCPStore(host, port, timeout=timeout) if store is None else store
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _loopback_interface() -> str | None:
+    return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
