@@ -16,7 +16,7 @@ from torch import Tensor
 
 from specstep.ops.backend import RaggedBatch
 from specstep.ops.cpu import CpuBackend
-from specstep.ops.cpu_replay import GATHER, RecordedCall
+from specstep.ops.cpu.replay import GATHER, RecordedCall
 from specstep.ops.native import load_library
 from specstep.ranks.group import RankGroup
 

@@ -3,8 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from specstep.ops import machine
-from specstep.ops.cpu import CpuBackend
+from specstep.ops.cpu import CpuBackend, machine
 from specstep.ops.native import PATH_VARIABLE, available_paths, load_library
 from specstep.ops.reference import ReferenceBackend
 from specstep.ops.select import select_backend

@@ -19,7 +19,7 @@ from specstep.core.sampling_params import SamplingParams
 from specstep.llm import LLM
 from specstep.models.native_engine import NativeEngine
 from specstep.models.paged_cache import PagedCache
-from specstep.ops.machine import native_seconds
+from specstep.ops.cpu.machine import native_seconds
 
 _PROBE_REQUEST = -1
 

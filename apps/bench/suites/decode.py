@@ -16,7 +16,7 @@ from specstep.apps.bench.engines.base import EngineSpec, Work
 from specstep.apps.bench.engines.own import OwnEngine, OwnSpec
 from specstep.apps.bench.prompts import Prompt, shortest
 from specstep.apps.bench.run import Case, Run
-from specstep.ops.machine import measure_flops, measure_read_bandwidth
+from specstep.ops.cpu.machine import measure_flops, measure_read_bandwidth
 
 PLAIN = "specstep plain"
 SPECULATIVE = "specstep + "

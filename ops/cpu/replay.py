@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, get_num_threads
 
-from specstep.ops import cpu_calls
 from specstep.ops.backend import RaggedBatch
+from specstep.ops.cpu import calls as cpu_calls
 
 # Tensors are numbered: these three, and then the temporaries.
 _ABSENT, _INPUT, _OUTPUT = range(3)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, float32, get_num_threads
 
 from specstep.core.errors import SpecstepError
-from specstep.ops import cpu_calls, native
+from specstep.ops import native
 from specstep.ops.backend import (
     AttentionSpec,
     KvPages,
@@ -18,9 +18,10 @@ from specstep.ops.backend import (
     RaggedBatch,
     RmsNorm,
 )
-from specstep.ops.cpu_calls import FLOAT_CODES, check_tensor, dense_rows
-from specstep.ops.cpu_memory import Arena
-from specstep.ops.cpu_replay import ATTENTION, LINEAR, RecordedCall, Replay
+from specstep.ops.cpu import calls as cpu_calls
+from specstep.ops.cpu.calls import FLOAT_CODES, check_tensor, dense_rows
+from specstep.ops.cpu.memory import Arena
+from specstep.ops.cpu.replay import ATTENTION, LINEAR, RecordedCall, Replay
 
 # What follows the shared members in `LinearCall` and `AttentionCall`.
 _linear_fields = Struct("3P2q").pack

@@ -8,7 +8,7 @@ from struct import pack
 
 import torch
 
-from specstep.ops.cpu_memory import Arena
+from specstep.ops.cpu.memory import Arena
 from specstep.ops.native import load_library
 
 # Beyond any last-level cache.
