@@ -20,6 +20,7 @@ from specstep.executor.job import Job
 from specstep.executor.py_executor import PyExecutor
 from specstep.executor.stats import ExecutorStats
 from specstep.models.checkpoint import Checkpoint
+from specstep.models.native_engine import NativeEngine
 from specstep.ops.native import release_threads
 
 T = TypeVar("T")
@@ -49,20 +50,29 @@ class Engine:
         jobs: Makes the jobs that this engine takes.
         limits: How much a step may hold.
         vocab_size: The width of the target's logits.
+        backend: What runs the target, `"native"` or `"transformers"`.
+        kernels: The name of the target's kernels.
+        verification: `LLM`'s argument.
+        num_ranks: How many ranks run each step.
     """
 
+    num_ranks = 1
     _defers_ctrl_c = True
 
     def __init__(self, executor: PyExecutor, checkpoint: Checkpoint, shares_prefixes: bool) -> None:
         self.executor, self.checkpoint = executor, checkpoint
         self.jobs = JobBuilder(checkpoint, executor, shares_prefixes)
         self.limits, self.vocab_size = executor.scheduler.limits, executor.engine.vocab_size
+        self.backend = "native" if isinstance(executor.engine, NativeEngine) else "transformers"
+        self.kernels: str | None = getattr(executor.engine, "kernels", None)
+        self.verification = executor.sampler.args.verification
         self._changed = threading.Condition()
         self._arrivals: list[Job] = []
         self._aborts: list[Job] = []
         self._commands: deque[tuple[Command[Any], Future[Any]]] = deque()
         self._begun: dict[int, Job] = {}  # By request id; used by the stepping thread alone.
-        self._is_stepping = self._is_closed = False
+        self._is_closed = False
+        self._stepper: threading.Thread | None = None
         self._failure: SpecstepError | None = None
         self._server: threading.Thread | None = None
         self._background: threading.Thread | None = None
@@ -93,7 +103,7 @@ class Engine:
         """Ends jobs. Their caches are freed at once, or after the step that is running."""
         with self._changed:
             self._aborts.extend(job for job in jobs if not job.is_finished)
-            if self._aborts and not self._is_stepping:
+            if self._aborts and not self._stepper:
                 self._read_inbox()
             self._changed.notify_all()
 
@@ -107,7 +117,10 @@ class Engine:
             self._check_open()
             self._commands.append((command, result))
             self._changed.notify_all()
-        self.run_until(result.done)
+        try:
+            self.run_until(result.done)
+        finally:
+            result.cancel()  # After a Ctrl-C, one that has not begun never runs.
         return result.result()
 
     def read(self, jobs: Sequence[Job]) -> Generator[list[RequestOutput], None, None]:
@@ -159,6 +172,7 @@ class Engine:
 
     def run_until(self, is_done: Callable[[], bool]) -> None:
         """Runs steps, or waits while another thread does, until `is_done()`."""
+        self._refuse_reentry()
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: is_done() or self._can_step())
@@ -185,7 +199,9 @@ class Engine:
                 except Exception:
                     self._recover()
         finally:
-            self._server = None
+            with self._changed:
+                self._server = None
+                self._changed.notify_all()  # Those who still wait now run their own steps.
         if self.failure:
             self._end_all(str(self.failure))
 
@@ -201,9 +217,10 @@ class Engine:
 
     def close(self) -> None:
         """Aborts every job and refuses new ones."""
+        self._refuse_reentry()
         with self._changed:
             self._is_closed = True
-            self._changed.wait_for(lambda: not self._is_stepping)
+            self._changed.wait_for(lambda: not self._stepper)
             self.abort([*self._arrivals, *self._begun.values()])
             self._end_all(None)
 
@@ -211,6 +228,10 @@ class Engine:
         self.raise_failure()
         if self._is_closed:
             raise SpecstepError("this LLM has been shut down")
+
+    def _refuse_reentry(self) -> None:
+        if self._stepper is threading.current_thread():
+            raise SpecstepError("a command or a logits processor cannot wait for its own LLM")
 
     def _submit_in_background(self, jobs: Sequence[Job]) -> None:
         with self._changed:
@@ -239,18 +260,18 @@ class Engine:
             if is_done() or not self._can_step():
                 return
             self._read_inbox()
-            self._is_stepping = True
+            self._stepper = threading.current_thread()
         try:
             self._step()
         finally:
             with self._changed:
-                self._is_stepping = False
+                self._stepper = None
                 self._read_inbox()
                 self._changed.notify_all()
 
     def _can_step(self) -> bool:
         is_mine = self._server in (None, threading.current_thread())
-        return is_mine and not (self._is_stepping or self._is_closed) and self._has_work()
+        return is_mine and not (self._stepper or self._is_closed) and self._has_work()
 
     def _has_work(self) -> bool:
         return bool(self._arrivals or self._begun or self._commands)
@@ -274,16 +295,29 @@ class Engine:
         self._publish(jobs)
 
     def _step(self) -> None:
-        if self._commands:
-            self._obey(*self._commands.popleft())
-        else:
+        if command := self._next_command():
+            self._obey(command)
+        elif self._begun:
             self._step_executor()
 
-    def _obey(self, command: Command[T], result: Future[T]) -> None:
+    def _next_command(self) -> Command[Any] | None:
+        """Returns the first command that is still wanted. It can then no longer be withdrawn."""
+        while self._commands:
+            command, result = self._commands[0]
+            if result.running() or result.set_running_or_notify_cancel():
+                return command
+            self._commands.popleft()
+        return None
+
+    def _obey(self, command: Command[Any]) -> None:
+        """Answers the caller of the next command. An interrupt is also this thread's own."""
+        _, result = self._commands.popleft()
         try:
             result.set_result(command(self.executor))
         except BaseException as error:
             result.set_exception(error)
+            if not isinstance(error, Exception):
+                raise
 
     def _step_executor(self) -> None:
         try:
@@ -303,7 +337,7 @@ class Engine:
             for job in dict.fromkeys([*self._begun.values(), *self._arrivals]):
                 self._end_job(job, cause)
             self._arrivals, self._aborts = [], []
-            while self._commands:
+            while self._next_command():
                 error = self.failure or SpecstepError("this LLM has been shut down")
                 self._commands.popleft()[1].set_exception(error)
             self._changed.notify_all()

@@ -7,9 +7,10 @@ import threading
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from specstep.core.errors import RankError, RequestError
@@ -72,7 +73,7 @@ class LockstepEngine(Engine):
         has_followers: bool,
     ) -> None:
         super().__init__(executor, checkpoint, shares_prefixes)
-        self.group = group
+        self.group, self.num_ranks = group, group.size
         self._has_followers = has_followers
         self._is_follower = False
         self._offers: dict[Job, Identity] = {}
@@ -122,15 +123,15 @@ class LockstepEngine(Engine):
         try:
             reports = self.group.all_gather(self._report())
             has_command = all(report.command or report.offers is None for report in reports)
-            if has_command:
-                self._obey_together(reports)
             with self.group.promptly():
                 has_changed = self._apply(reports) or has_command
-                if self.executor.has_requests:
+                if self.executor.has_requests and not has_command:
                     self._step_executor()
                 elif not has_changed:
                     self._stall(reports)
                     return
+            if has_command:
+                self._obey_together(reports)
             self._stalled_since = None
         except BaseException as error:
             self.group.close(error)
@@ -153,26 +154,29 @@ class LockstepEngine(Engine):
         aborted = _places(self._begun.values(), self._aborted)
         groups = [job.submission.group for job in self._offers]
         offers = list(self._offers.values())
-        command = _name_of(self._commands[0][0]) if self._commands else None
-        return _Report(offers, groups, withdrawn, aborted, self._is_stalled(), command)
+        name = _name_of(command) if (command := self._next_command()) else None
+        return _Report(offers, groups, withdrawn, aborted, self._is_stalled(), name)
 
     def _obey_together(self, reports: list[_Report]) -> None:
         """Runs the next command on every rank. One that fails must fail on all of them."""
         if len({report.command for report in reports if report.command}) > 1:
             raise RankError(f"the ranks were given different commands; {SAME_CALLS}")
-        command, result = self._commands[0] if self._commands else (None, Future[Any]())
+        command: Any = None if self._is_follower else self._next_command()
+        cause = None
         if any(report.offers is None for report in reports):
-            sent = self.group.broadcast(pack("the command", command))
-            command = command or pickle.loads(sent)
-        assert command
-        own: Future[Any] = Future()
-        self._obey(command, own)
-        failures = self.group.all_gather(own.exception() and repr(own.exception()))
+            command, cause = self._ship("the command", command)
+        outcome: Future[Any] = Future()
+        try:
+            if cause:
+                raise RequestError(cause)
+            outcome.set_result(command(self.executor))
+        except Exception as error:
+            outcome.set_exception(error)
+        failures = self.group.all_gather(outcome.exception() and repr(outcome.exception()))
         if any(failures) and not all(failures):
             raise RankError(f"a command failed on some ranks: {next(filter(None, failures))}")
-        self._obey(lambda _: own.result(), result)
-        if self._commands:
-            self._commands.popleft()
+        if not self._is_follower:
+            self._obey(lambda _: outcome.result())
 
     def _offer(self, jobs: list[Job]) -> None:
         self._offers.update(zip(jobs, identify(job.submission for job in jobs), strict=True))
@@ -225,24 +229,31 @@ class LockstepEngine(Engine):
 
     def _send_to_followers(self, job: Job | None) -> Job | None:
         """Builds rank 0's job where it is missing. One that fails anywhere fails everywhere."""
+        build = partial(self.jobs.build, streams=False)
+        built, cause = self._ship(_UNSENDABLE, job and job.submission, build)
+        if job and cause:
+            self._end_job(job, cause)
+        return None if cause else job or built
+
+    def _ship(
+        self, what: str, value: Any, build: Callable[[Any], Any] = lambda value: value
+    ) -> tuple[Any, str | None]:
+        """Replaces a follower's value with what it builds of rank 0's. Adds why any rank cannot."""
         data, failure = b"", None
         try:
-            if job and self.group.rank == 0:
-                data = pack(_UNSENDABLE, job.submission)
+            if self.group.rank == 0:
+                data = pack(what, value)
         except RequestError as error:
             failure = str(error)
         data = self.group.broadcast(data)
         try:
             if data and self._is_follower:
-                job = self.jobs.build(pickle.loads(data), streams=False)
+                value = build(pickle.loads(data))
         except RequestError as error:
             failure = str(error)
         except Exception as error:  # Unpickling runs the user's imports.
-            failure = describe_unsendable(_UNSENDABLE, error)
-        cause = next(filter(None, self.group.all_gather(failure)), None)
-        if job and cause:
-            self._end_job(job, cause)
-        return None if cause else job
+            failure = describe_unsendable(what, error)
+        return value, next(filter(None, self.group.all_gather(failure)), None)
 
     def _end_all(self, cause: str | None) -> None:
         with self._changed:

@@ -58,14 +58,13 @@ def audit_llm(
         logprobs=_TOP_TOKENS,
         logprobs_mode="processed",
     )
-    executor = llm.engine.executor
-    before = replace(executor.stats)
+    before = llm.engine.stats()
     findings = [_compare("greedy output", llm, prompts, replace(params, temperature=0))]
     if not params.is_greedy:
         findings.append(_compare("seeded output", llm, prompts, replace(params, seed=seed)))
         findings.append(_test_distribution(llm, prompts, params, samples, false_alarm_rate))
-    if guard := executor.sampler.guard:
-        findings.append(_check_ranks(guard.size, before, executor.stats))
+    if llm.engine.num_ranks > 1:
+        findings.append(_check_ranks(llm.engine.num_ranks, before, llm.engine.stats()))
     return AuditReport(findings, false_alarm_rate)
 
 
@@ -80,10 +79,7 @@ def _compare(name: str, llm: LLM, prompts: Sequence[Prompt], params: SamplingPar
     """Runs each prompt plain and then, in another batch, at several draft lengths."""
     plain_len, lengths = 0, [params.draft_len, 1, _FIXED_DRAFT_LEN]
     claim = "equals plain decoding's"
-    if not params.is_greedy and llm.engine.executor.sampler.args.verification in (
-        "rejection",
-        "block",
-    ):
+    if not params.is_greedy and llm.engine.verification in ("rejection", "block"):
         # These rules use a seed's numbers differently for each draft length.
         plain_len, lengths = _FIXED_DRAFT_LEN, [_FIXED_DRAFT_LEN] * 2
         claim = "repeats in another batch (only coupled verification makes it equal plain's)"
@@ -106,11 +102,8 @@ def _compare(name: str, llm: LLM, prompts: Sequence[Prompt], params: SamplingPar
 
 def _logprob_gap(got: CompletionOutput, want: CompletionOutput) -> float:
     """Returns the largest difference in the tokens' logprobs, or infinity for another output."""
-    if (got.token_ids, got.text, got.finish_reason) != (
-        want.token_ids,
-        want.text,
-        want.finish_reason,
-    ):
+    ours, theirs = ((one.token_ids, one.text, one.finish_reason) for one in (got, want))
+    if ours != theirs:
         return math.inf
     steps = zip(got.token_ids, got.logprobs or (), want.logprobs or (), strict=True)
     return max(abs(ours[token].logprob - theirs[token].logprob) for token, ours, theirs in steps)

@@ -18,7 +18,6 @@ from specstep.core.outputs import RequestOutput
 from specstep.core.sampling_params import SamplingParams
 from specstep.llm import LLM
 from specstep.models.checkpoint import Checkpoint
-from specstep.models.native_engine import NativeEngine
 
 VERSION = 1
 
@@ -46,19 +45,15 @@ class AnswerSettings:
 
     def __init__(self, llm: LLM, flags: ModelFlags, requests: LineRequests) -> None:
         self._llm, self._flags, self._requests = llm, flags, requests
-        checkpoint, engine, tokenizer = (
-            llm.engine.checkpoint,
-            llm.engine.executor.engine,
-            llm.tokenizer,
-        )
+        checkpoint, tokenizer = llm.engine.checkpoint, llm.tokenizer
         self._common = {
             "version": VERSION,
             "model_name": checkpoint.name if checkpoint.files.commit else _folder_name(checkpoint),
             "model": _digest_model(checkpoint),
             "tokenizer": tokenizer and _digest([tokenizer.get_vocab(), tokenizer.encode(_PROBE)]),
             "quantization": flags.arguments()["quantization"],
-            "backend": "native" if isinstance(engine, NativeEngine) else "transformers",
-            "kernels": getattr(engine, "kernels", None),
+            "backend": llm.engine.backend,
+            "kernels": llm.engine.kernels,
         }
         self._chat_template = _digest(getattr(tokenizer, "chat_template", None))
 
@@ -132,7 +127,7 @@ class AnswerSettings:
 
 def _describe_params(params: SamplingParams) -> dict[str, Any]:
     """Lists the options that have an effect, each in one spelling."""
-    values = {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
+    values = dict(vars(params))
     del values["draft_len"], values["prediction"]
     for name, open_values in _OPEN_FILTERS.items():
         if values[name] in open_values:

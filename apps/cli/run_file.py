@@ -75,9 +75,9 @@ def _run_lines(requests: LineRequests, lines: Sequence[InputLine], report: _Repo
 def _as_finished(
     llm: LLM, lines: Sequence[InputLine], create_job: Callable[[InputLine], Job]
 ) -> Iterator[tuple[InputLine, RequestOutput | ValueError]]:
-    """Keeps the executor's queue fed, without building every request at once."""
-    driver, unread = llm.engine, iter(lines)
-    window = 2 * driver.executor.scheduler.limits.max_batch_size
+    """Keeps the engine's queue fed, without building every request at once."""
+    engine, unread = llm.engine, iter(lines)
+    window = 2 * engine.limits.max_batch_size
     running: dict[Job, InputLine] = {}
     while (new_lines := list(islice(unread, window - len(running)))) or running:
         jobs = {}
@@ -87,7 +87,7 @@ def _as_finished(
             except ValueError as error:
                 yield line, error
         running.update(jobs)
-        driver.submit(jobs)
-        driver.run_until(lambda: not running or any(job.is_finished for job in running))
+        engine.submit(jobs)
+        engine.run_until(lambda: not running or any(job.is_finished for job in running))
         for job in [job for job in running if job.is_finished]:
-            yield running.pop(job), next(driver.take_parts(job))
+            yield running.pop(job), next(engine.take_parts(job))

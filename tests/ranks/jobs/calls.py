@@ -16,6 +16,7 @@ from support.pairs import engines, is_idle, visible
 from support.rank_checks import (
     PROMPTS,
     RANK,
+    WORLD,
     assert_same_everywhere,
     folder,
     load,
@@ -128,6 +129,24 @@ def check_followers_run_and_abort_what_rank_0_gets():
             assert visible(asyncio.run(serve())) == SOLO
         assert llm.engine.executor.stats.steps
         assert is_idle(llm)
+
+
+def check_a_command_runs_on_every_rank_between_the_same_steps():
+    def steps_everywhere(executor):
+        return WORLD.allgather(executor.stats.steps)
+
+    with load(draft_len=2) as llm:
+        stream = llm.stream("a", GREEDY)
+        tokens = next(stream).outputs[0].token_ids
+        time.sleep(0.02 * RANK)
+        assert llm.engine.call(steps_everywhere) == [1, 1]
+        with pytest.raises(ZeroDivisionError):
+            llm.engine.call(lambda executor: 1 / 0)
+        assert tokens + [t for part in stream for t in part.outputs[0].token_ids] == SOLO[1][0]
+        with pytest.raises(RankError, match="a command failed on some ranks"):
+            llm.engine.call(lambda executor: 1 / RANK)
+    with load(None) as llm, pytest.raises(RankError, match="different commands"):
+        llm.engine.call(repr if RANK else steps_everywhere)
 
 
 def check_a_follower_may_take_longer_than_the_time_out_over_many_jobs():
