@@ -7,6 +7,10 @@ from typing import Any
 from specstep.core.sampling_params import GuidedDecodingParams
 from specstep.core.validation import bad_value
 
+GUIDE_NAMES = (
+    *("guided_decoding", "structured_outputs", "response_format"),
+    *("guided_json", "guided_regex", "guided_choice"),
+)
 _MAX_ID_DIGITS = 9
 _GUIDE_FIELDS = {field.name for field in dataclasses.fields(GuidedDecodingParams)}
 
@@ -19,11 +23,32 @@ def read_bias(bias: Mapping[str, float]) -> dict[int, float]:
     return {int(key): value for key, value in bias.items()}
 
 
-def read_guide(fields: Mapping[str, Any]) -> GuidedDecodingParams:
-    """Turns `guided_decoding` into its class, or raises `ValueError`."""
-    if unknown := fields.keys() - _GUIDE_FIELDS:
-        raise ValueError(f"guided_decoding has no field {min(unknown)!r}")
-    return GuidedDecodingParams(**fields)
+def read_guide(name: str, value: Any) -> GuidedDecodingParams | None:
+    """Reads the form that one of `GUIDE_NAMES` asks for, if any, or raises `ValueError`."""
+    if name in ("guided_json", "guided_regex", "guided_choice"):
+        value = {name.removeprefix("guided_"): value}
+    if not isinstance(value, dict):
+        raise bad_value(name, value, "a JSON object")
+    if name != "response_format":
+        if unknown := value.keys() - _GUIDE_FIELDS:
+            raise ValueError(f"guided_decoding has no field {min(unknown)!r}")
+        return GuidedDecodingParams(**value)
+    match value:
+        case {"type": "text", **rest} if not any(rest.values()):
+            return None
+        case {"type": "json_object", **rest} if not any(rest.values()):
+            return GuidedDecodingParams(json_object=True)
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return GuidedDecodingParams(json=schema)
+    raise bad_value(name, value, "of type text, json_object, or json_schema with its schema")
+
+
+def only_guide(guides: Mapping[str, GuidedDecodingParams | None]) -> GuidedDecodingParams | None:
+    """Returns the one form that some fields ask for, or raises `ValueError` if there are more."""
+    names = [name for name, guide in guides.items() if guide]
+    if len(names) > 1:
+        raise ValueError(f"set only one of {' and '.join(names)}")
+    return guides[names[0]] if names else None
 
 
 def read_content(content: Any, separator: str = "\n") -> str:

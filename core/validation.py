@@ -6,6 +6,8 @@ import reprlib
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from specstep.core.errors import RequestError
+
 
 def bad_value(name: str, value: Any, wanted: str) -> ValueError:
     """Builds the error for a value that is not what is `wanted`."""
@@ -65,3 +67,12 @@ def check_token_ids(name: str, value: Any) -> tuple[int, ...]:
         raise bad_value(name, value, "a list of token ids")
     label = f"each token id in {name}"
     return tuple(i if type(i) is int and i >= 0 else check_int(label, i) for i in value)
+
+
+def check_vocabulary(name: str, token_ids: Collection[int] | None, vocab_size: int) -> None:
+    """Raises `RequestError` if a token id is beyond the vocabulary."""
+    if token_ids and (last := max(token_ids)) >= vocab_size:
+        raise RequestError(
+            f"token id {reprlib.repr(last)} in {name} is out of range: "
+            f"the vocabulary has ids 0 to {vocab_size - 1}"
+        )

@@ -13,7 +13,7 @@ from torch import Tensor
 from specstep.core.errors import RequestError
 from specstep.core.request import LlmRequest, ScheduledRequests
 from specstep.core.results import FinishReason
-from specstep.core.validation import check_int
+from specstep.core.validation import check_int, check_vocabulary
 from specstep.drafter.auto_drafter import AutoDrafter
 from specstep.drafter.base import Drafter
 from specstep.executor.alternates import follow_alternates
@@ -105,11 +105,7 @@ class PyExecutor:
             ("logit_bias", params.logit_bias),
             ("prediction", request.prediction_ids),
         ):
-            if token_ids and max(token_ids) >= vocab_size:
-                raise RequestError(
-                    f"token id {max(token_ids)} in {name} is out of range: "
-                    f"the vocabulary has ids 0 to {vocab_size - 1}"
-                )
+            check_vocabulary(name, token_ids, vocab_size)
 
     def add_request(self, request: LlmRequest) -> None:
         """Queues a request, or raises `RequestError` and changes nothing."""

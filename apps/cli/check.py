@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option
 
-from specstep.apps.cli.options import ModelFlags, SamplingFlags
+from specstep.apps.cli.options import ModelFlags, SamplingFlags, read_sampling_flags
 from specstep.apps.terminal import json_line, printable, write
 
 
@@ -38,7 +38,7 @@ def check(
     if verifier:
         report = audit_verifier(_import_function(verifier), **options)
     else:
-        params = sampling.params()
+        params = read_sampling_flags(sampling)
         if params.temperature is None:
             params = dataclasses.replace(params, temperature=1)
         if prompts:

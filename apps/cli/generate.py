@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
-from specstep.apps.cli.options import ModelFlags, SamplingFlags
+from specstep.apps.cli.options import ModelFlags, SamplingFlags, read_sampling_flags
 from specstep.apps.terminal import say
 from specstep.ranks.launch import launched_rank
 
@@ -44,7 +44,7 @@ def generate(
     ):
         if is_wrong:
             raise BadParameter(message)
-    params = sampling.params()
+    params = read_sampling_flags(sampling)
 
     from specstep.apps.cli.line_requests import LineRequests, as_message, uses_chat
 

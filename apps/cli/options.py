@@ -4,16 +4,21 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from itertools import starmap
+from types import GenericAlias
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 from typer import BadParameter, Option
 
+from specstep.apps.files.line_options import params_from_json
+from specstep.core.option import Option as Declared
+from specstep.core.sampling_params import OPTIONS, SamplingParams, offered_in
 from specstep.ranks.launch import refuse_copies
 
 if TYPE_CHECKING:
-    from specstep import LLM, SamplingParams
+    from specstep import LLM
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,46 +71,35 @@ class ModelFlags:
             return LLM(**arguments, progress=update)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingFlags:
-    """`SamplingParams`' fields."""
+def _flag(name: str, option: Declared) -> tuple[str, Any, Any]:
+    """Makes a field of a sampling option. A value with a structure is given as JSON."""
+    kind: Any = option.kind if option.kind in (bool, int, float) else str
+    words = option.help
+    if get_origin(option.kind) is Sequence:
+        kind, words = GenericAlias(list, get_args(option.kind)), f"{words} It may be repeated."
+    spellings = ["--" + name.replace("_", "-"), *["-" + name] * (len(name) == 1)]
+    if option.default is True:
+        spellings[0] += "/--no" + spellings[0][1:]
+    return name, Annotated[kind | None, Option(*spellings, help=words)], option.default
 
-    max_tokens: Annotated[int | None, Option(help="The most tokens to generate.")] = None
-    temperature: Annotated[float | None, Option(help="0 is greedy, the default.")] = None
-    top_k: Annotated[int | None, Option(help="Keep this many likeliest tokens.")] = None
-    top_p: Annotated[float | None, Option(help="Keep the likeliest, to this mass.")] = None
-    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the top.")] = None
-    seed: Annotated[int | None, Option(help="Gives the same text every time.")] = None
-    n: Annotated[int | None, Option("--n", "-n", help="Samples for each prompt.")] = None
-    stop: Annotated[list[str] | None, Option(help="A string that ends the output; repeats.")] = None
-    stop_token_ids: Annotated[list[int] | None, Option(help="A token that does; repeats.")] = None
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on after EOS.")] = False
-    min_tokens: Annotated[int | None, Option(help="Do not stop before this many.")] = None
-    repetition_penalty: Annotated[float | None, Option(help="Above 1 lowers repeats.")] = None
-    presence_penalty: Annotated[float | None, Option(help="For a token already output.")] = None
-    frequency_penalty: Annotated[float | None, Option(help="For each time it was.")] = None
-    logit_bias: Annotated[str | None, Option(help='JSON, such as {"13": -5}.')] = None
-    allowed_token_ids: Annotated[list[int] | None, Option(help="Allow only these; repeats.")] = None
-    bad_words: Annotated[list[str] | None, Option(help="Never output this; repeats.")] = None
-    logprobs: Annotated[int | None, Option(help="Top logprobs for each token, in JSON.")] = None
-    prompt_logprobs: Annotated[int | None, Option(help="The same for the prompt.")] = None
-    logprobs_mode: Annotated[str, Option(help="raw or processed.")] = "raw"
-    prediction: Annotated[str | None, Option(help="Text that the output will resemble.")] = None
-    guided_decoding: Annotated[str | None, Option(help='JSON, such as {"regex": "a+"}.')] = None
 
-    def params(self) -> "SamplingParams":
-        """Returns the checked options."""
-        from specstep import SamplingParams
-        from specstep.apps.files.line_options import params_from_json
+SamplingFlags: Any = dataclasses.make_dataclass(
+    "SamplingFlags", starmap(_flag, offered_in("flags").items()), frozen=True, kw_only=True
+)
 
-        fields = {name: value for name, value in vars(self).items() if value not in (None, [])}
-        for name in fields.keys() & {"logit_bias", "guided_decoding"}:
+
+def read_sampling_flags(flags: SamplingFlags) -> SamplingParams:
+    """Returns the checked options."""
+    fields = {name: value for name, value in vars(flags).items() if value not in (None, [])}
+    for name, value in fields.items():
+        kind = OPTIONS[name].kind
+        if get_origin(kind) is Mapping or dataclasses.is_dataclass(kind):
             try:
-                fields[name] = json.loads(fields[name])
+                fields[name] = json.loads(value)
             except ValueError as error:
                 hint = "--" + name.replace("_", "-")
                 raise BadParameter(f"it is not JSON: {error}", param_hint=hint) from None
-        return params_from_json(SamplingParams(), fields)
+    return params_from_json(SamplingParams(), fields)
 
 
 def expand_groups(command: Callable[..., Any]) -> Callable[..., Any]:

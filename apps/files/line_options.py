@@ -7,20 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from specstep.core.sampling_params import GuidedDecodingParams, SamplingParams
-from specstep.core.validation import bad_value
-from specstep.from_json import read_bias, read_content, read_guide
+from specstep.core.sampling_params import SamplingParams, offered_in
+from specstep.from_json import GUIDE_NAMES, only_guide, read_bias, read_content, read_guide
 
-_OWN_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {"logits_processor"}
-_GUIDE_NAMES = (
-    "guided_decoding",
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "response_format",
-)
-_HONOURED = {*_OWN_NAMES, *_GUIDE_NAMES, "max_completion_tokens", "top_logprobs", "cache_salt"}
+_OWN_NAMES = offered_in("files").keys()
+_HONOURED = {*_OWN_NAMES, *GUIDE_NAMES, "max_completion_tokens", "top_logprobs", "cache_salt"}
 # What other programs call our options.
 _RENAMED = {
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_gen_len"), "max_tokens"),
@@ -96,11 +87,8 @@ def params_from_json(defaults: SamplingParams, fields: Mapping[str, Any]) -> Sam
         options["logit_bias"] = read_bias(given["logit_bias"])
     if isinstance(given.get("prediction"), dict):
         options["prediction"] = read_content(given["prediction"].get("content"), "")
-    if guides := {name: _read_guide(name, given[name]) for name in _GUIDE_NAMES if name in given}:
-        forms = [name for name, guide in guides.items() if guide]
-        if len(forms) > 1:
-            raise ValueError(f"set only one of {' and '.join(forms)}")
-        options["guided_decoding"] = guides[forms[0]] if forms else None
+    if guides := {name: read_guide(name, given[name]) for name in GUIDE_NAMES if name in given}:
+        options["guided_decoding"] = only_guide(guides)
     return dataclasses.replace(defaults, **options)
 
 
@@ -112,23 +100,6 @@ def find_misspelling(fields: Mapping[str, Any]) -> str | None:
         if meant and meant in wanted - fields.keys() and _could_take(meant, fields[name]):
             return f"the field {name!r} is not known; did you mean {meant!r}?"
     return None
-
-
-def _read_guide(name: str, value: Any) -> GuidedDecodingParams | None:
-    if name in ("guided_json", "guided_regex", "guided_choice"):
-        return read_guide({name.removeprefix("guided_"): value})
-    if not isinstance(value, dict):
-        raise bad_value(name, value, "a JSON object")
-    if name != "response_format":
-        return read_guide(value)
-    match value:
-        case {"type": "text", **rest} if not any(rest.values()):
-            return None
-        case {"type": "json_object", **rest} if not any(rest.values()):
-            return GuidedDecodingParams(json_object=True)
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return GuidedDecodingParams(json=schema)
-    raise bad_value(name, value, "of type text, json_object, or json_schema with its schema")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,18 +6,13 @@ from functools import partial
 from typing import Any
 
 from specstep.apps.server import limits, sizes
-from specstep.apps.server.errors import ApiError
+from specstep.apps.server.errors import ApiError, blaming
 from specstep.apps.server.protocol import Body, ChatBody, CompletionBody
 from specstep.core.sampling_params import GuidedDecodingParams, SamplingParams
 from specstep.executor.admission import Prompt
 from specstep.executor.job import Job
-from specstep.from_json import read_bias, read_content, read_guide
+from specstep.from_json import GUIDE_NAMES, only_guide, read_bias, read_content, read_guide
 from specstep.llm import LLM
-
-_SAME_IN_THE_LIBRARY = (
-    "n temperature top_p top_k min_p seed presence_penalty frequency_penalty repetition_penalty "
-    "min_tokens ignore_eos stop_token_ids bad_words logprobs_mode draft_len"
-)
 
 
 @dataclass(frozen=True)
@@ -91,43 +86,27 @@ def _unsupported(name: str, words: str) -> ApiError:
 
 
 def _sampling_params(llm: LLM, body: Body) -> SamplingParams:
-    options = {name: getattr(body, name) for name in _SAME_IN_THE_LIBRARY.split()}
-    max_tokens, prompt_logprobs = body.max_tokens, body.prompt_logprobs
+    options = body.options
     if isinstance(body, ChatBody):
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        max_tokens = body.max_completion_tokens or max_tokens
-        logprobs = body.top_logprobs if body.logprobs else None
-    else:
-        logprobs = body.logprobs
-        if body.echo and logprobs is not None:
-            prompt_logprobs = max(logprobs, prompt_logprobs or 0)
-    if max_tokens == 0:  # The library takes it only from a request that scores its prompt.
-        prompt_logprobs = prompt_logprobs or 0
-    stop = [body.stop] if isinstance(body.stop, str) else body.stop
-    params = SamplingParams(
-        **options,
-        max_tokens=max_tokens,
-        stop=list(filter(None, stop)),
-        # Without repeats the vocabulary bounds this list, which the engine reads for each choice.
-        allowed_token_ids=body.allowed_token_ids and sorted(set(body.allowed_token_ids)),
-        logit_bias=_bias(body),
-        logprobs=logprobs,
-        prompt_logprobs=prompt_logprobs,
-        prediction=_prediction(llm, body),
-        guided_decoding=_guide(body),
-    )
+        options["max_tokens"] = body.max_completion_tokens or body.max_tokens
+        options["logprobs"] = body.top_logprobs if body.logprobs else None
+    elif body.echo and body.logprobs is not None:
+        options["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
+    if body.max_tokens == 0:  # The library takes it only from a request that scores its prompt.
+        options["prompt_logprobs"] = options["prompt_logprobs"] or 0
+    options["stop"] = list(filter(None, body.stop)) if type(body.stop) is list else body.stop or ()
+    # Without repeats the vocabulary bounds this list, which the engine reads for each choice.
+    options["allowed_token_ids"] = body.allowed_token_ids and sorted(set(body.allowed_token_ids))
+    with blaming("logit_bias"):
+        options["logit_bias"] = read_bias(body.logit_bias or {})
+    options |= {"prediction": _prediction(llm, body), "guided_decoding": _guide(body)}
+    params = SamplingParams(**options)
     if max((params.logit_bias or {}).values(), default=0) > limits.MAX_BIAS:
         message = f"each value of logit_bias must be at most {limits.MAX_BIAS}"
         raise ApiError(400, message, param="logit_bias")
     return params
-
-
-def _bias(body: Body) -> dict[int, float]:
-    try:
-        return read_bias(body.logit_bias or {})
-    except ValueError as error:
-        raise ApiError(400, str(error), param="logit_bias") from None
 
 
 def _prediction(llm: LLM, body: Body) -> list[int] | None:
@@ -139,22 +118,10 @@ def _prediction(llm: LLM, body: Body) -> list[int] | None:
 
 
 def _guide(body: Body) -> GuidedDecodingParams | None:
-    given = filter(None, (body.guided_decoding, body.structured_outputs))
-    guides = [read_guide(one.model_dump(by_alias=True)) for one in given]
-    for name in ("json", "regex", "choice"):
-        if (value := getattr(body, f"guided_{name}")) is not None:
-            guides.append(GuidedDecodingParams(**{name: value}))
-    form = body.response_format
-    if form and form.json_schema and form.type != "json_schema":
-        message = f"response_format of type {form.type!r} takes no json_schema"
-        raise ApiError(400, message, param="response_format")
-    if form and form.type == "json_object":
-        guides.append(GuidedDecodingParams(json_object=True))
-    elif form and form.type == "json_schema":
-        if form.json_schema is None or form.json_schema.definition is None:
-            raise ApiError(400, "response_format needs json_schema.schema", param="response_format")
-        guides.append(GuidedDecodingParams(json=form.json_schema.definition))
-    if len(guides) > 1:
-        message = "set only one of response_format, structured_outputs and the guided_ fields"
-        raise ApiError(400, message)
-    return guides[0] if guides else None
+    guides = {}
+    for name, value in body.model_dump(include=set(GUIDE_NAMES), by_alias=True).items():
+        if value is not None:
+            with blaming(name if name == "response_format" else None):
+                guides[name] = read_guide(name, value)
+            sizes.check_form(name, guides[name])
+    return only_guide(guides)

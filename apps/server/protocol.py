@@ -2,21 +2,22 @@
 
 import functools
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from specstep.apps.server import limits
 from specstep.apps.server.errors import ApiError
-from specstep.core.sampling_params import MAX_DRAFT_LEN
+from specstep.core.option import Option
+from specstep.core.sampling_params import offered_in
 
 T = TypeVar("T")
 # Without `fail_fast`, a long list of bad items would make an error object for each.
 List = Annotated[list[T], Field(fail_fast=True)]
 TokenId = Annotated[int, Field(ge=0)]
 ShortText = Annotated[str, Field(max_length=limits.MAX_STRING_CHARACTERS)]
-TopCount = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
-Penalty = Annotated[float, Field(ge=-limits.MAX_PENALTY, le=limits.MAX_PENALTY)]
+ShortTexts = List[ShortText]
 Schema = dict[str, Any]
 
 _ANY = None
@@ -117,10 +118,40 @@ class StreamOptions(_Object):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(_Object):
+# Where the protocol has another form or default than the library, or the server a tighter limit.
+_PARTICULAR: dict[str, dict[str, Any]] = {
+    "n": {"le": limits.MAX_SAMPLES},
+    "temperature": {"default": 1.0},
+    "seed": {"ge": None, "le": None, "description": "Fixes the text; -1 is random, like `null`."},
+    "stop": {"kind": ShortText | Annotated[ShortTexts, Field(max_length=limits.MAX_STOP_STRINGS)]},
+    "stop_token_ids": {"max_length": limits.MAX_STOP_TOKEN_IDS},
+    "repetition_penalty": {"gt": 0},
+    "presence_penalty": {"ge": -limits.MAX_PENALTY, "le": limits.MAX_PENALTY},
+    "frequency_penalty": {"ge": -limits.MAX_PENALTY, "le": limits.MAX_PENALTY},
+    "logit_bias": {"kind": dict[str, Any]},
+    "bad_words": {"max_length": limits.MAX_BAD_WORDS},
+    "logprobs": {"le": limits.MAX_TOP_LOGPROBS},
+    "prompt_logprobs": {"le": limits.MAX_TOP_LOGPROBS},
+    "prediction": {"kind": Prediction, "description": None},
+    "guided_decoding": {"kind": Guide},
+}
+
+
+def _field(name: str, option: Option) -> tuple[Any, Any]:
+    kind = {Sequence[int]: List[TokenId], Sequence[str]: ShortTexts}.get(option.kind, option.kind)
+    declared = {"default": option.default, "ge": option.low, "le": option.high, "kind": kind}
+    arguments: dict[str, Any] = declared | {"description": option.help} | _PARTICULAR.get(name, {})
+    return arguments.pop("kind") | None, Field(**arguments)
+
+
+_FIELDS: Any = {name: _field(name, option) for name, option in offered_in("server").items()}
+_SamplingFields: Any = create_model("SamplingFields", __base__=_Object, **_FIELDS)
+
+
+class GenerationBody(_SamplingFields):
     """The fields that both routes take."""
 
-    harmless = {
+    harmless: ClassVar = {
         # Labels, and hints for a cache, which changes no answer.
         **dict.fromkeys(("user", "metadata", "safety_identifier", "prompt_cache_key"), _ANY),
         **dict.fromkeys(("prompt_cache_retention", "prompt_cache_options", "cache_prompt"), _ANY),
@@ -144,30 +175,8 @@ class GenerationBody(_Object):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=limits.MAX_SAMPLES)
     best_of: int | None = Field(None, description="Only 1 or `n`, which choose nothing.")
-    temperature: float = Field(1.0, ge=0)
-    top_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = Field(None, description="-1 is random, like `null`.")
-    stop: ShortText | Annotated[List[ShortText], Field(max_length=limits.MAX_STOP_STRINGS)] = []
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    logit_bias: dict[str, Any] | None = Field(None, description="From token id to a number.")
-    prediction: Prediction | None = None
     response_format: ResponseFormat | None = None
-
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, gt=0)
-    min_tokens: int = Field(0, ge=0)
-    ignore_eos: bool = False
-    stop_token_ids: List[TokenId] | None = Field(None, max_length=limits.MAX_STOP_TOKEN_IDS)
-    allowed_token_ids: List[TokenId] | None = None
-    bad_words: List[ShortText] | None = Field(None, max_length=limits.MAX_BAD_WORDS)
-    prompt_logprobs: TopCount | None = None
-    logprobs_mode: Literal["raw", "processed"] = "raw"
-    draft_len: int | None = Field(None, ge=0, le=MAX_DRAFT_LEN)
-    guided_decoding: Guide | None = None
     structured_outputs: Guide | None = None
     guided_json: Schema | str | None = None
     guided_regex: str | None = None
@@ -179,6 +188,11 @@ class GenerationBody(_Object):
     def num_choices(self) -> int:
         """The number of sequences to generate."""
         return self.n
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The fields that `SamplingParams` has too, as they were sent."""
+        return {name: getattr(self, name) for name in _FIELDS}
 
     @classmethod
     def read(cls, data: dict[str, Any]) -> Self:
@@ -198,7 +212,6 @@ class CompletionBody(GenerationBody):
 
     prompt: str | List[str] | List[TokenId] | List[List[TokenId]]
     max_tokens: int | None = Field(16, ge=0, description="`null` runs to the context limit.")
-    logprobs: TopCount | None = None
     echo: bool = False
 
     @property
@@ -243,7 +256,7 @@ class ChatBody(GenerationBody):
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: TopCount = 0
+    top_logprobs: int = Field(0, ge=0, le=limits.MAX_TOP_LOGPROBS)
     reasoning_effort: str | None = Field(
         None, description='Only "none", and only for a model that does not reason.'
     )

@@ -6,10 +6,11 @@ from typing import Any
 import pydantic_core
 
 from specstep.apps.server import limits
-from specstep.apps.server.errors import ApiError
+from specstep.apps.server.errors import ApiError, blaming
 from specstep.apps.server.limits import Bounds
 from specstep.apps.server.protocol import Body, CompletionBody, as_prompts
-from specstep.core.sampling_params import SamplingParams
+from specstep.core.sampling_params import GuidedDecodingParams, SamplingParams
+from specstep.core.validation import check_vocabulary
 from specstep.sampler.grammar import MAX_GRAMMAR_CHARACTERS
 
 
@@ -44,18 +45,12 @@ def check_options(body: Body, bounds: Bounds) -> None:
             f"{limits.MAX_BAD_WORD_CHARACTERS}"
         )
         raise ApiError(400, message, param="bad_words")
-    _check_forms(body)
-    prompts = body.prompts if isinstance(body, CompletionBody) else ()
-    for param, name, ids in (
-        *(("prompt", "the prompt", prompt) for prompt in prompts),
-        ("allowed_token_ids", "allowed_token_ids", body.allowed_token_ids),
-    ):
-        if isinstance(ids, list) and (last := max(ids, default=0)) >= bounds.vocab_size:
-            message = (
-                f"token id {str(last)[: limits.MAX_NAME_CHARACTERS]} in {name} is out of "
-                f"range: the vocabulary has ids 0 to {bounds.vocab_size - 1}"
-            )
-            raise ApiError(400, message, param=param)
+    with blaming("prompt"):
+        for prompt in body.prompts if isinstance(body, CompletionBody) else ():
+            if isinstance(prompt, list):
+                check_vocabulary("the prompt", prompt, bounds.vocab_size)
+    with blaming("allowed_token_ids"):
+        check_vocabulary("allowed_token_ids", body.allowed_token_ids, bounds.vocab_size)
 
 
 def check_logprob_entries(
@@ -86,18 +81,10 @@ def check_logprob_entries(
         raise ApiError(400, message, param="logprobs")
 
 
-def _check_forms(body: Body) -> None:
-    forms: dict[str, list[Any]] = {
-        name: [getattr(body, name)] for name in ("guided_json", "guided_regex", "guided_choice")
-    }
-    for name in ("guided_decoding", "structured_outputs"):
-        if guide := getattr(body, name):
-            forms[name] = [guide.definition, guide.regex, guide.choice]
-    if body.response_format and body.response_format.json_schema:
-        forms["response_format"] = [body.response_format.json_schema.definition]
-    for name, values in forms.items():
-        for form in filter(None, values):
-            text = form if isinstance(form, str) else pydantic_core.to_json(form)
-            if len(text) > MAX_GRAMMAR_CHARACTERS:
-                message = f"{name} has more than {MAX_GRAMMAR_CHARACTERS} characters"
-                raise ApiError(400, message, param=name)
+def check_form(name: str, guide: GuidedDecodingParams | None) -> None:
+    """Measures a form as it was sent. The compiler measures it only after walking all of it."""
+    for form in filter(None, vars(guide).values() if guide else ()):
+        text = form if isinstance(form, str) else pydantic_core.to_json(form)
+        if len(text) > MAX_GRAMMAR_CHARACTERS:
+            message = f"{name} has more than {MAX_GRAMMAR_CHARACTERS} characters"
+            raise ApiError(400, message, param=name)
