@@ -1,6 +1,5 @@
 """A file that one run holds alone, and that a crash or a full disk leaves whole."""
 
-import fcntl
 import io
 import os
 import re
@@ -9,6 +8,8 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import lock_descriptor
 
 
 class LockedFile:
@@ -82,12 +83,10 @@ class LockedFile:
         return os.fstat(self._file.fileno())
 
     def _lock(self) -> bool:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
+        """Locks the file itself, so that no lock file is left and every link to it is covered."""
+        is_held = lock_descriptor(self._file.fileno(), blocking=False)
         # The holder may have swapped in a new file, and then let go of the one that we opened.
-        return os.path.samestat(self._stat(), self.path.stat())
+        return is_held and os.path.samestat(self._stat(), self.path.stat())
 
     def _swap_in(self, content: bytes) -> None:
         """Writes a copy, which at no moment has more readers than the file."""
@@ -95,7 +94,7 @@ class LockedFile:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL
         new = io.FileIO(os.open(scratch, flags, 0o600), "a")
         try:
-            fcntl.flock(new, fcntl.LOCK_EX)
+            lock_descriptor(new.fileno())
             self._copy_rights(scratch)
             _write(new, content)
             os.fsync(new.fileno())
