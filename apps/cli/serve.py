@@ -68,8 +68,8 @@ def serve(
 
         from specstep.apps.server import run
         from specstep.apps.server.access import Access
-        from specstep.apps.server.exchange import Service
         from specstep.apps.server.limits import Limits
+        from specstep.apps.server.service import Service
 
         limits = Limits(
             max_body_bytes=max_body_bytes,

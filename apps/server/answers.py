@@ -69,13 +69,14 @@ class Answer:
         echoes = isinstance(body, CompletionBody) and body.echo
         return has_logprobs or echoes or (self._num_tokens > _MANY_TOKENS and not body.stream)
 
-    def add(self, part: RequestOutput) -> None:
-        """Takes in one part of a job's stream."""
-        place = self._places[part.request_id]
-        self._latest[place] = part
-        for output in part.outputs:
-            self._num_tokens += len(output.token_ids)
-            self._unsent.setdefault(place * self._body.n + output.index, _Unsent()).add(output)
+    def add(self, parts: list[RequestOutput]) -> None:
+        """Takes in parts of the jobs' streams."""
+        for part in parts:
+            place = self._places[part.request_id]
+            self._latest[place] = part
+            for output in part.outputs:
+                self._num_tokens += len(output.token_ids)
+                self._unsent.setdefault(place * self._body.n + output.index, _Unsent()).add(output)
 
     def whole(self) -> Json:
         """Returns the response of a request that does not stream."""
@@ -94,9 +95,10 @@ class Answer:
                 chunk["speculation"] = totals()["speculation"]
             yield chunk
 
-    def usage_chunk(self) -> Json:
-        """Returns the chunk that `stream_options.include_usage` asks for."""
-        return self._head | {"choices": [], **self._totals()}
+    def usage_chunks(self) -> list[Json]:
+        """Returns the last chunk, if `stream_options.include_usage` asks for one."""
+        has_usage = self._body.stream_options.include_usage
+        return [self._head | {"choices": [], **self._totals()}] if has_usage else []
 
     def _totals(self) -> Json:
         stats = sum((part.speculation for part in self._latest.values()), SpeculationStats())

@@ -1,18 +1,21 @@
 """The routes and their OpenAPI description."""
 
-from typing import Any
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from specstep import __version__
 from specstep.apps.server.access import Access, Gate
 from specstep.apps.server.errors import ApiError
-from specstep.apps.server.exchange import Exchange, Service
+from specstep.apps.server.exchange import CLIENT_LEFT, Exchange
 from specstep.apps.server.protocol import ChatBody, CompletionBody
+from specstep.apps.server.service import Service
 
 _SCHEMAS = "#/components/schemas/"
 
@@ -25,14 +28,14 @@ def create_app(service: Service, access: Access) -> FastAPI:
     # This only puts the key in the description. The gate checks it.
     keyed = [Depends(HTTPBearer(auto_error=False))] if access.api_key else []
     app.include_router(_openai_routes(service), dependencies=keyed)
-    for kind in (ApiError, HTTPException, Exception):
+    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _on_error)
 
     @app.get("/health")
     async def health(request: Request) -> dict[str, str]:
         """Succeeds while the engine runs. It needs no key, and gives a cause only with one."""
         try:
-            service.engine.check_health()
+            service.supervisor.check_health()
         except ApiError as error:
             if access.has_key(request.headers):
                 raise
@@ -60,15 +63,21 @@ def _openai_routes(service: Service) -> APIRouter:
         "max_model_len": service.llm.max_seq_len,
     }
 
+    async def open_exchange() -> AsyncIterator[Exchange]:
+        async with Exchange(service) as exchange:
+            yield exchange  # FastAPI comes back here after the response, however that ends.
+
+    opened = Depends(open_exchange)
+
     @router.post("/chat/completions", openapi_extra=_takes(ChatBody))
-    async def chat_completions() -> Response:
+    async def chat_completions(request: Request, exchange: Annotated[Exchange, opened]) -> Response:
         """Answers a conversation."""
-        return Exchange(service, ChatBody)
+        return await exchange.respond(request, ChatBody)
 
     @router.post("/completions", openapi_extra=_takes(CompletionBody))
-    async def completions() -> Response:
+    async def completions(request: Request, exchange: Annotated[Exchange, opened]) -> Response:
         """Continues one prompt or several."""
-        return Exchange(service, CompletionBody)
+        return await exchange.respond(request, CompletionBody)
 
     @router.get("/models")
     async def models() -> dict[str, Any]:
@@ -97,6 +106,8 @@ def _takes(body_type: type) -> dict[str, Any]:
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
         return error.response()
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=CLIENT_LEFT)
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]!r}"
         return ApiError(error.status_code, message).response(error.headers)

@@ -1,124 +1,56 @@
 """One request to generate, from its first byte to the last of its answer."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, aclosing
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.responses import Response, StreamingResponse
 
 from specstep.apps.server import sizes
 from specstep.apps.server.answers import Answer
-from specstep.apps.server.engine import Engine
 from specstep.apps.server.errors import ApiError
-from specstep.apps.server.limits import MAX_HELD_BODIES, Bounds, Limits
-from specstep.apps.server.logprobs import LogprobWriter
-from specstep.apps.server.metrics import Metrics
+from specstep.apps.server.metrics import JobTimer
 from specstep.apps.server.order import make_order
 from specstep.apps.server.protocol import Body
 from specstep.apps.server.reading import read_object
+from specstep.apps.server.service import Service
 from specstep.apps.server.writing import DONE, to_events, to_json
-from specstep.llm import LLM
+from specstep.core.outputs import RequestOutput
 
-T = TypeVar("T")
-
-_CLIENT_LEFT = 499
-_WORKERS = 8
+CLIENT_LEFT = 499
 _SLICE_BYTES = 64 * 1024
 
 
-class Allowance:
-    """Something that requests share, such as places in the queue. It is for the event loop."""
+class Exchange:
+    """Reads a request, runs it and answers.
 
-    def __init__(self, total: int, refusal: str) -> None:
-        self.total, self._used, self._refusal = total, 0, refusal
-
-    @contextlib.contextmanager
-    def hold(self, amount: int) -> Iterator[None]:
-        """Holds some of it, or raises a 429."""
-        if self._used + amount > self.total:
-            raise ApiError(429, f"{self._refusal}; try again later", code="queue_full")
-        self._used += amount
-        try:
-            yield
-        finally:
-            self._used -= amount
-
-
-class Service:
-    """All that requests share.
-
-    Args:
-        llm: The models.
-        model: The name that clients call them by.
-        limits: See `Limits`.
+    It stays entered until the response has been sent or its client has left. Leaving it aborts
+    what still runs, frees the request's places and counts its status.
     """
 
-    def __init__(self, llm: LLM, model: str, limits: Limits) -> None:
-        if llm.tokenizer is None:
-            raise ValueError(f"{model} has no tokenizer, and the server needs one")
-        executor = llm.engine.executor
-        self.llm, self.model, self.limits = llm, model, limits
-        self.created = int(time.time())
-        self.metrics = Metrics(executor, model)
-        self.engine = Engine(llm, self.metrics)
-        self.logprob_writer = LogprobWriter(llm)
-        places = executor.scheduler.limits.max_batch_size + limits.max_queue
-        self.places = Allowance(places, "the queue is full")
-        self.bounds = Bounds(
-            vocab_size=executor.engine.vocab_size,
-            max_seq_len=llm.max_seq_len,
-            num_places=places,
-            max_body_bytes=limits.max_body_bytes,
-        )
-        memory = MAX_HELD_BODIES * limits.max_body_bytes
-        self.body_bytes = Allowance(memory, "the server holds too many large requests")
-        self.workers = ThreadPoolExecutor(_WORKERS, "specstep-worker")
-
-    def check_model(self, name: str | None) -> None:
-        """Raises a 404 unless the name is ours or is left out."""
-        if name and name != self.model:
-            message = f"the model {name[:200]!r} does not exist; this server has {self.model!r}"
-            raise ApiError(404, message, param="model", code="model_not_found")
-
-    async def in_worker(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Runs what would hold up the event loop. It must run no tensor operation."""
-        return await asyncio.get_running_loop().run_in_executor(self.workers, function, *arguments)
-
-
-class Exchange(Response):
-    """Reads a request, runs it and answers, and drops it as soon as its client leaves."""
-
-    def __init__(self, service: Service, body_type: type[Body]) -> None:
-        super().__init__()
-        self._service, self._body_type = service, body_type
+    def __init__(self, service: Service) -> None:
+        self._service, self._held = service, AsyncExitStack()
         self._arrival = time.monotonic()
-        self._has_begun = False
+        self._status = CLIENT_LEFT  # Until the answer's last byte has gone.
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Serves the request."""
-        self._send, service, status = send, self._service, 500
-        try:
-            with contextlib.ExitStack() as self._held:
-                service.engine.check()
-                self._held.enter_context(service.places.hold(1))
-                body = await self._read_body(Request(scope, receive))
-                await _unless_client_leaves(self._answer(body), receive)
-            status = 200
-        except ClientDisconnect:
-            status = _CLIENT_LEFT
-        except ApiError as error:
-            status = error.status
-            if not self._has_begun:
-                raise
-            with contextlib.suppress(ClientDisconnect):
-                await self._write(to_events([error.body()]) + DONE, is_last=True)
-        finally:
-            service.metrics.count_response(status)
+    async def __aenter__(self) -> "Exchange":
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        await self._held.aclose()
+        if error and not isinstance(error, ClientDisconnect):
+            self._status = error.status if isinstance(error, ApiError) else 500
+        self._service.metrics.count_response(self._status)
+
+    async def respond(self, request: Request, body_type: type[Body]) -> Response:
+        """Returns the response, or raises `ApiError` or `ClientDisconnect`."""
+        self._service.supervisor.check()
+        self._held.enter_context(self._service.places.hold(1))
+        data = await self._read_body(request)
+        return await _unless_client_leaves(request, self._answer(data, body_type))
 
     async def _read_body(self, request: Request) -> bytes:
         limits, body = self._service.limits, bytearray()
@@ -137,77 +69,75 @@ class Exchange(Response):
             raise ApiError(408, f"the body took over {limits.client_timeout:g} s") from None
         return bytes(body)
 
-    def _parse(self, data: bytes) -> Body:
+    def _parse(self, data: bytes, body_type: type[Body]) -> Body:
         bounds = self._service.bounds
         fields = read_object(data, bounds)
         sizes.check_lengths(fields, bounds)
-        body = self._body_type.read(fields)
+        body = body_type.read(fields)
         self._service.check_model(body.model)
         sizes.check_options(body, bounds)
         return body
 
-    async def _answer(self, data: bytes) -> None:
+    async def _answer(self, data: bytes, body_type: type[Body]) -> Response:
         service = self._service
-        body = await service.in_worker(self._parse, data)
+        body = await service.in_worker(self._parse, data, body_type)
         self._held.enter_context(service.places.hold(body.num_choices - 1))
         order = await service.in_worker(make_order, service.llm, body, service.bounds)
+        for job in order.jobs:
+            job.listeners.append(JobTimer(service.metrics, job, self._arrival).update)
         answer = Answer(order, service.model, service.logprob_writer)
-        if order.body.stream:
-            await self._begin(answer, {"content-type": "text/event-stream; charset=utf-8"})
-        async with contextlib.aclosing(service.engine.results(order, self._arrival)) as results:
-            async for parts in results:
-                for part in parts:
-                    answer.add(part)
-                if order.body.stream:
-                    await self._write(await self._render(_new_events, answer))
+        results = await self._held.enter_async_context(aclosing(service.supervisor.results(order)))
+        headers = {"x-request-id": answer.id, "cache-control": "no-cache"}
+        if body.stream:
+            events = self._events(answer, results)
+            return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+        async for parts in results:
+            answer.add(parts)
+        whole = await self._render(_whole, answer)
+        headers["content-length"] = str(len(whole))
+        return StreamingResponse(self._end(whole), headers=headers, media_type="application/json")
 
-        if order.body.stream:
-            has_usage = order.body.stream_options.include_usage
-            end = to_events([answer.usage_chunk()] if has_usage else []) + DONE
-        else:
-            end = await self._render(_whole, answer)
-            length = str(len(end))
-            await self._begin(
-                answer, {"content-type": "application/json", "content-length": length}
-            )
-        await self._write(end, is_last=True)
+    async def _events(
+        self, answer: Answer, results: AsyncIterator[list[RequestOutput]]
+    ) -> AsyncIterator[bytes]:
+        try:
+            async for parts in results:
+                answer.add(parts)
+                async for piece in _slices(await self._render(_new_events, answer)):
+                    yield piece
+            last, status = answer.usage_chunks(), 200
+        except ApiError as error:
+            last, status = [error.body()], error.status
+        yield to_events(last) + DONE
+        self._status = status
+
+    async def _end(self, data: bytes) -> AsyncIterator[bytes]:
+        async for piece in _slices(data):
+            yield piece
+        self._status = 200
 
     async def _render(self, render: Callable[[Answer], bytes], answer: Answer) -> bytes:
         if answer.is_slow_to_write:
             return await self._service.in_worker(render, answer)
         return render(answer)
 
-    async def _begin(self, answer: Answer, headers: dict[str, str]) -> None:
-        headers |= {"x-request-id": answer.id, "cache-control": "no-cache"}
-        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
-        self._has_begun = True
-        await self._deliver({"type": "http.response.start", "status": 200, "headers": raw})
 
-    async def _write(self, data: bytes, *, is_last: bool = False) -> None:
-        """Sends in slices, so that what a slow client has not taken is not buffered again."""
-        for start in range(0, len(data), _SLICE_BYTES):
-            end = start + _SLICE_BYTES
-            has_more = end < len(data) or not is_last
-            message = {"type": "http.response.body", "body": data[start:end], "more_body": has_more}
-            await self._deliver(message)
-            if end < len(data):
-                await asyncio.sleep(0)  # Sending yields only to a client that falls behind.
-
-    async def _deliver(self, message: Message) -> None:
-        try:
-            await self._send(message)
-        except OSError:
-            raise ClientDisconnect from None
+async def _slices(data: bytes) -> AsyncIterator[bytes]:
+    """Cuts data up, so that what a slow client has not taken is not buffered again."""
+    for start in range(0, len(data), _SLICE_BYTES):
+        if start:
+            await asyncio.sleep(0)  # Sending yields only to a client that falls behind.
+        yield data[start : start + _SLICE_BYTES]
 
 
-async def _unless_client_leaves(work: Any, receive: Receive) -> None:
-    """Awaits a coroutine, once the body has been read. The next message is then the last."""
-    working, leaving = asyncio.create_task(work), asyncio.ensure_future(receive())
+async def _unless_client_leaves(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
+    """Starlette watches a client only while it streams. After the body, any message is the last."""
+    working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
             raise ClientDisconnect
-        working.result()
+        return working.result()
     finally:
         working.cancel()
         leaving.cancel()

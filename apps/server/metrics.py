@@ -13,7 +13,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from specstep.executor import PyExecutor
+from specstep.executor.engine import Engine
 from specstep.executor.job import Job
 
 _PREFIX = "specstep:"
@@ -21,10 +21,10 @@ _SECONDS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2.
 
 
 class Metrics(Collector):
-    """Counts what clients see, and reads the executor's own totals when it is scraped."""
+    """Counts what clients see, and reads the engine's own totals when it is scraped."""
 
-    def __init__(self, executor: PyExecutor, model: str) -> None:
-        self._executor, self._model = executor, model
+    def __init__(self, engine: Engine, model: str) -> None:
+        self._engine, self._model = engine, model
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -49,17 +49,15 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        """Reads the executor, without waiting for its step to end."""
-        scheduler, stats = self._executor.scheduler, self._executor.stats
-        usage = getattr(self._executor.engine, "cache_usage", 0.0)
-        # Copied in one call each, since the engine's thread may add a position at any time.
-        drafted, accepted = dict.copy(stats.drafted), dict.copy(stats.accepted)
+        """Reads the engine, without waiting for its step to end."""
+        stats = self._engine.stats()
+        drafted, accepted, usage = stats.drafted, stats.accepted, stats.cache_usage
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for kind, name, meaning, value in (
-            (gauge, "num_requests_running", "Choices in the batch.", len(scheduler.running)),
-            (gauge, "num_requests_waiting", "Choices in the queue.", len(scheduler.waiting)),
+            (gauge, "num_requests_running", "Choices in the batch.", stats.running),
+            (gauge, "num_requests_waiting", "Choices in the queue.", stats.waiting),
             (gauge, "kv_cache_usage_perc", "The share of the cache held, from 0 to 1.", usage),
-            (counter, "num_preemptions", "Choices that made way.", scheduler.num_preemptions),
+            (counter, "num_preemptions", "Choices that made way.", stats.preemptions),
             (counter, "engine_steps", "Passes of the target.", stats.steps),
             (counter, "rank_mismatches", "Times that ranks disagreed.", stats.rank_mismatches),
             (counter, "spec_decode_num_drafts", "Drafts checked.", stats.drafts),
@@ -105,7 +103,8 @@ class JobTimer:
                         metrics.between_tokens.observe((now - then) / gained)
                 else:
                     metrics.first_token.observe(now - then)
-                    metrics.prompt_tokens.inc(0 if request.sample_index else request.prompt_len)
+                    if request is job.requests[0]:
+                        metrics.prompt_tokens.inc(len(job.submission.token_ids))
             if request.finish_reason:
                 del self._progress[request]
                 metrics.count_end(request.finish_reason)

@@ -17,7 +17,7 @@ import uvicorn
 from specstep.apps.server.access import Access
 from specstep.apps.server.app import create_app
 from specstep.apps.server.connection import Connection
-from specstep.apps.server.exchange import Service
+from specstep.apps.server.service import Service
 from specstep.core.errors import SpecstepError
 
 # A dead engine goes on answering for this long, so that its clients and monitors learn the cause.
@@ -65,7 +65,7 @@ def serve(
     def on_signal(*_: object) -> None:
         server.force_exit, server.should_exit = server.should_exit, True
 
-    service.engine.warm_up(service.limits.step_timeout)
+    service.supervisor.warm_up(service.limits.step_timeout)
     gc.freeze()  # A full collection would walk all of torch and transformers, in mid-stream.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, on_signal)
@@ -76,10 +76,10 @@ def serve(
         on_ready()
 
     try:
-        service.engine.run(lambda: not http.is_alive(), start)
-        if service.engine.failure:
+        service.supervisor.run(lambda: not http.is_alive(), start)
+        if failure := service.llm.engine.failure:
             time.sleep(_LINGER_SECONDS)
-            raise SpecstepError(f"the engine has died: {service.engine.failure}")
+            raise SpecstepError(f"the engine has died: {failure}")
         if not server.should_exit:
             raise SpecstepError("the HTTP server has died")
     finally:

@@ -1,4 +1,4 @@
-"""Runs the steps on the thread that loaded the models, for clients on an event loop."""
+"""Watches the engine for the server, and words its failures as HTTP errors."""
 
 import contextlib
 import math
@@ -6,32 +6,26 @@ import time
 from collections.abc import AsyncGenerator, Callable
 
 from specstep.apps.server.errors import ApiError
-from specstep.apps.server.metrics import JobTimer, Metrics
 from specstep.apps.server.order import Order
 from specstep.core.errors import SpecstepError
 from specstep.core.outputs import RequestOutput
-from specstep.llm import LLM
+from specstep.executor.engine import Engine
 from specstep.sampler.state import is_request_fault
 
 _MIN_STEP_TIMEOUT = 30.0
 
 
-class Engine:
-    """What the server adds to the engine: health, metrics and HTTP errors."""
+class Supervisor:
+    """Runs the engine, and knows whether it is alive and stepping."""
 
-    def __init__(self, llm: LLM, metrics: Metrics) -> None:
-        self._engine, self._metrics = llm.engine, metrics
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._step_timeout, self._last_seen = math.inf, time.monotonic()
-
-    @property
-    def failure(self) -> str | None:
-        """Why nothing can run any more, once that is so."""
-        return str(self._engine.failure) if self._engine.failure else None
 
     def check(self) -> None:
         """Raises the error that clients get from an engine that has died."""
-        if self.failure:
-            raise ApiError(503, f"the engine has died: {self.failure}", code="engine_dead")
+        if failure := self._engine.failure:
+            raise ApiError(503, f"the engine has died: {failure}", code="engine_dead")
 
     def check_health(self) -> None:
         """Raises a 503 if the engine has died, and for as long as it is stuck in a step."""
@@ -65,12 +59,8 @@ class Engine:
 
         self._engine.serve(between_steps, on_start)
 
-    async def results(
-        self, order: Order, arrival: float
-    ) -> AsyncGenerator[list[RequestOutput], None]:
+    async def results(self, order: Order) -> AsyncGenerator[list[RequestOutput], None]:
         """Submits an order and yields its unread parts. Closing the generator aborts it."""
-        for job in order.jobs:
-            job.listeners.append(JobTimer(self._metrics, job, arrival).update)
         steps = self._engine.read_async(order.jobs, is_eager=order.body.stream)
         try:
             async with contextlib.aclosing(steps):

@@ -1,0 +1,77 @@
+"""All that the server's requests share."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from specstep.apps.server.errors import ApiError
+from specstep.apps.server.limits import MAX_HELD_BODIES, Bounds, Limits
+from specstep.apps.server.logprobs import LogprobWriter
+from specstep.apps.server.metrics import Metrics
+from specstep.apps.server.supervisor import Supervisor
+from specstep.llm import LLM
+
+T = TypeVar("T")
+
+_WORKERS = 8
+
+
+class Allowance:
+    """Something that requests share, such as places in the queue. It is for the event loop."""
+
+    def __init__(self, total: int, refusal: str) -> None:
+        self.total, self._used, self._refusal = total, 0, refusal
+
+    @contextlib.contextmanager
+    def hold(self, amount: int) -> Iterator[None]:
+        """Holds some of it, or raises a 429."""
+        if self._used + amount > self.total:
+            raise ApiError(429, f"{self._refusal}; try again later", code="queue_full")
+        self._used += amount
+        try:
+            yield
+        finally:
+            self._used -= amount
+
+
+class Service:
+    """The models, the allowances, the metrics and the workers.
+
+    Args:
+        llm: The models.
+        model: The name that clients call them by.
+        limits: See `Limits`.
+    """
+
+    def __init__(self, llm: LLM, model: str, limits: Limits) -> None:
+        if llm.tokenizer is None:
+            raise ValueError(f"{model} has no tokenizer, and the server needs one")
+        self.llm, self.model, self.limits = llm, model, limits
+        self.created = int(time.time())
+        self.metrics = Metrics(llm.engine, model)
+        self.supervisor = Supervisor(llm.engine)
+        self.logprob_writer = LogprobWriter(llm)
+        places = llm.engine.limits.max_batch_size + limits.max_queue
+        self.places = Allowance(places, "the queue is full")
+        self.bounds = Bounds(
+            vocab_size=llm.engine.vocab_size,
+            max_seq_len=llm.max_seq_len,
+            num_places=places,
+            max_body_bytes=limits.max_body_bytes,
+        )
+        memory = MAX_HELD_BODIES * limits.max_body_bytes
+        self.body_bytes = Allowance(memory, "the server holds too many large requests")
+        self.workers = ThreadPoolExecutor(_WORKERS, "specstep-worker")
+
+    def check_model(self, name: str | None) -> None:
+        """Raises a 404 unless the name is ours or is left out."""
+        if name and name != self.model:
+            message = f"the model {name[:200]!r} does not exist; this server has {self.model!r}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    async def in_worker(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Runs what would hold up the event loop. It must run no tensor operation."""
+        return await asyncio.get_running_loop().run_in_executor(self.workers, function, *arguments)
