@@ -3,13 +3,22 @@
 #
 #   scripts/gpu_check.sh [OUTPUT.json]
 #
-# It needs Python with torch, triton, transformers, setuptools and pytest, and a C++ compiler. The
-# tests on several ranks also need mpi4py and mpirun. specstep need not be installed.
+# It needs Python with torch, triton, transformers, rich, setuptools, pytest, lazy_loader and cffi,
+# and a C++ compiler. The tests on several ranks also need mpi4py and mpirun. specstep need not be
+# installed, and other packages may be in the folders that PYTHONPATH names.
 set -euo pipefail
 
 output=$(realpath -m "${1:-gpu_check.json}")
 python=${PYTHON:-python3}
+IFS=: read -ra folders <<< "${PYTHONPATH:-}"
+if ((${#folders[@]})); then # They may be relative to the caller's folder.
+    PYTHONPATH=$(realpath -m "${folders[@]}" | paste -sd:)
+fi
 cd "$(dirname "$0")/.."
+if ! "$python" -c 'import cffi, lazy_loader, _cffi_backend'; then
+    echo "gpu_check: put lazy_loader and cffi in a folder that PYTHONPATH names" >&2
+    exit 2
+fi
 if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     echo "gpu_check: $python has no torch that sees a CUDA device" >&2
     exit 2
@@ -43,6 +52,6 @@ status=0
 "$python" -m pytest -q -ra --tb short -m 'gpu and not real_model' -p no:cacheprovider \
     --junitxml "$work/tests.xml" "${workers[@]}" "${files[@]}" || status=$?
 
-"$python" -m specstep.apps.bench.gpu "$output" --tests "$work/tests.xml"
+"$python" -m specstep.apps.bench.suites.gpu "$output" "$work/tests.xml"
 echo "gpu_check: wrote $output after $SECONDS s"
 exit $status

@@ -9,6 +9,7 @@ MODES: dict[str, dict[str, Any]] = {
     "sampled": {"temperature": 0.8, "top_p": 0.95},
 }
 ENGINES = ("plain", "speculative", "transformers", "llama-plain", "llama-draft", "llama-ngram")
+PLAIN = "specstep plain"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,11 @@ class Config:
     reuses_prefill: bool
     transformers_dtypes: list[str]
     llama: LlamaConfig | None
+
+    @property
+    def turns(self) -> int:
+        """How often engines repeat one work. It is even, so that no order is favoured."""
+        return 2 if self.quick else 4
 
 
 @dataclass(frozen=True, kw_only=True)

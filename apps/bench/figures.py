@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from specstep.apps.bench.results import Record
-
+Record: TypeAlias = dict[str, Any]
 Row: TypeAlias = dict[str, Any]
 Tables: TypeAlias = dict[str, list[Row]]
 
@@ -24,6 +23,25 @@ def group(records: Iterable[Record], *labels: str) -> dict[Any, list[Record]]:
     return dict(groups)
 
 
+def tabulate(title: str, figures: Row) -> Tables:
+    """Lays out nested figures: the single ones as a row, and each list or group as a table."""
+    tables: Tables = {title: [{}]}
+    for name, value in figures.items():
+        if isinstance(value, dict):
+            tables |= tabulate(f"{title}, {name}", value)
+        elif isinstance(value, list) and value and isinstance(value[0], dict):
+            tables[f"{title}, {name}"] = [*map(_flatten, value)]
+        else:
+            tables[title][0][name] = value
+    return {name: rows for name, rows in tables.items() if rows[0]}
+
+
+def _flatten(row: Row) -> Row:
+    flat = {name: value for name, value in row.items() if not isinstance(value, dict)}
+    groups = ((name, value) for name, value in row.items() if name not in flat)
+    return flat | {f"{name} {key}": each for name, value in groups for key, each in value.items()}
+
+
 class Totals:
     """Several timings as one. Speeds are all tokens over all time, not means of speeds."""
 
@@ -36,7 +54,7 @@ class Totals:
         return cls(record["value"] for record in records)
 
     def __getitem__(self, name: str) -> float:
-        return sum(timing[name] for timing in self._timings)
+        return sum(timing.get(name, 0) for timing in self._timings)
 
     def most(self, name: str) -> float:
         """Returns a field's highest value."""

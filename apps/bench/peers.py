@@ -8,9 +8,8 @@ from specstep.apps.bench.config import STORED, LlamaConfig
 from specstep.apps.bench.engines.base import EngineSpec, Work
 from specstep.apps.bench.engines.hugging_face import TransformersSpec
 from specstep.apps.bench.engines.llama_cpp import LlamaSpec, speculation_flags
-from specstep.apps.bench.figures import Tables, Totals, group
+from specstep.apps.bench.figures import Record, Tables, Totals, group
 from specstep.apps.bench.prompts import one_for_each_task, shortest
-from specstep.apps.bench.results import Record
 from specstep.apps.bench.run import Case, Run
 
 LLAMA_PLAIN, LLAMA_DRAFT, LLAMA_NGRAM = "llama.cpp plain", "llama.cpp draft", "llama.cpp n-gram"

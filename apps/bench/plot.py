@@ -5,8 +5,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from specstep.apps.bench.config import PLAIN
 from specstep.apps.bench.figures import Row, Tables, group
-from specstep.apps.bench.suites.decode import PLAIN, SPECULATIVE
+from specstep.apps.bench.suites.decode import SPECULATIVE
 from specstep.apps.bench.suites.decode_tables import LIMITS, SPEEDS, SUBSETS
 
 _PRECISIONS = {"stored": "Weights as stored", "int8": "8-bit weights"}

@@ -2,18 +2,28 @@
 
 from typing import Any
 
-from rich.console import Console, RenderableType
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from specstep.apps.bench.figures import Row
+from specstep.apps.bench.figures import Row, Tables
 from specstep.apps.terminal import printable
 
 # Wide enough that no figure is ever cut short.
 _WIDTH = 240
 
 
-def table(title: str, rows: list[Row]) -> Table:
+def to_text(tables: Tables) -> str:
+    """Returns the tables that have rows as plain lines, with a blank one after each."""
+    console = Console(width=_WIDTH, color_system=None)
+    with console.capture() as capture:
+        for title, rows in tables.items():
+            if rows:
+                console.print(_table(title, rows), "")
+    return "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())
+
+
+def _table(title: str, rows: list[Row]) -> Table:
     """Makes a column of each key. Names come from the user, so nothing is read as markup."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     result = Table(title=_cell(title), title_justify="left", box=None, min_width=len(title))
@@ -23,14 +33,6 @@ def table(title: str, rows: list[Row]) -> Table:
     for row in rows:
         result.add_row(*(_cell(row.get(name)) for name in names))
     return result
-
-
-def to_text(renderable: RenderableType) -> str:
-    """Returns a table as plain lines, with a blank one after it."""
-    console = Console(width=_WIDTH, color_system=None)
-    with console.capture() as capture:
-        console.print(renderable)
-    return "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines()) + "\n"
 
 
 def _cell(value: Any) -> Text:

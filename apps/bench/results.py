@@ -3,13 +3,12 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
+from specstep.apps.bench.figures import Record
 from specstep.apps.files.locked_file import LockedFile
 
 VERSION = 1
-
-Record: TypeAlias = dict[str, Any]
 
 
 class Results:
@@ -56,9 +55,12 @@ class Results:
 
     def once(self, labels: Record, measure: Callable[[], Any]) -> Any:
         """Returns the value under these labels, which is measured and saved if it is missing."""
-        if found := self.select(**labels):
-            return found[0]["value"]
-        value = json.loads(json.dumps(measure()))
+        found = self.select(**labels)
+        return found[0]["value"] if found else self.add(labels, measure())
+
+    def add(self, labels: Record, value: Any) -> Any:
+        """Saves a value, and returns it as the file has it."""
+        value = json.loads(json.dumps(value))
         self.records.append(labels | {"value": value})
         self.save()
         return value

@@ -1,30 +1,38 @@
 """One run: its engines, its prompts and its results."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeAlias
 
-from specstep.apps.bench.config import INT8, Config, Selection
+from specstep.apps.bench.config import INT8, PLAIN, Config, Selection
 from specstep.apps.bench.engines.base import Engine, EngineSpec, Work
 from specstep.apps.bench.engines.own import OwnSpec
-from specstep.apps.bench.figures import Totals
+from specstep.apps.bench.figures import Record, Totals
 from specstep.apps.bench.prompts import Prompt, one_for_each_task, user_message
-from specstep.apps.bench.results import Record, Results
+from specstep.apps.bench.results import Results
+from specstep.apps.bench.turns import in_turn
 from specstep.models.loaded_model import open_model
 
+Arms: TypeAlias = Mapping[str, tuple[EngineSpec, Work]]
+
+_UNSPOKEN = ("prompt", "turn", "figure")
 _WARM_UP = Work(prompts=[[1, 2, 3]], max_tokens=3, ignore_eos=True)
 
 
 @dataclass(frozen=True)
 class Case:
-    """One timing: the labels that it is saved under, its engine, its work and what follows it."""
+    """One timing: the labels that it is saved under, its engine, its work and what follows it.
+
+    If it `rehearses`, its prompts first run untimed, so that their memory has been used before.
+    """
 
     labels: Record
     spec: EngineSpec
     work: Work
     afterwards: Callable[[], object] | None = None
+    rehearses: bool = False
 
 
 class Run:
@@ -44,18 +52,44 @@ class Run:
         self.prompts = prompts[: selection.num_prompts]
         self._engines: dict[EngineSpec, Engine] = {}
 
-    def time(self, cases: Sequence[Case]) -> list[Totals]:
+    def time(self, cases: Sequence[Case]) -> None:
         """Times cases in order, after ending the engines that none of them uses."""
-        if not all(self.results.select(**case.labels) for case in cases):
-            self.keep_only({case.spec for case in cases})
-        totals = []
         for count, case in enumerate(cases, 1):
-            is_new = not self.results.select(**case.labels)
-            measure = partial(self._time, case, f"{count}/{len(cases)}")
-            totals.append(Totals([self.results.once(case.labels, measure)]))
-            if is_new and case.afterwards:
-                case.afterwards()
-        return totals
+            if not self.results.select(**case.labels):
+                self.keep_only({each.spec for each in cases})
+                self.results.add(case.labels, self._time(case, f"{count}/{len(cases)}"))
+                if case.afterwards:
+                    case.afterwards()
+
+    def take_turns(
+        self,
+        suite: str,
+        precision: str,
+        case: str,
+        turns: Sequence[Arms],
+        *,
+        rehearses: bool = False,
+        **more: str,
+    ) -> None:
+        """Times each turn's engines, which are given by name, in an order that reverses."""
+        labels = {"suite": suite, "precision": precision, "case": case, **more}
+        self.time(
+            [
+                Case(labels | {"turn": n, "engine": name}, *arms[name], None, rehearses and not n)
+                for n, arms in enumerate(turns)
+                for name in in_turn(arms, n)
+            ]
+        )
+
+    def plain_and_speculative(self, spec: EngineSpec, work: Work) -> dict[str, Any]:
+        """Returns `Arms` that do the work plainly, and with the draft if there is one."""
+        arms = {PLAIN: (spec, dataclasses.replace(work, speculates=False))}
+        return arms | ({"specstep speculative": (spec, work)} if self.config.drafts else {})
+
+    def alone(self, labels: Record, measure: Callable[[], Any]) -> None:
+        """Saves what `measure` returns, which runs in this process with every engine ended."""
+        self.close()
+        self.results.once(labels, measure)
 
     def ask(self, labels: Record, spec: OwnSpec, function: Callable[..., Any], *args: Any) -> Any:
         """Saves and returns `function(engine, *args)`, which runs in specstep's process."""
@@ -72,14 +106,14 @@ class Run:
         worker: Any = self._engine(spec, {})
         return worker.call(function, *args)
 
-    def own(self, precision: str, draft: str | None = None, *, caches: bool = False) -> OwnSpec:
-        """Describes specstep, with the first draft unless another is named."""
+    def own(self, precision: str, **changes: Any) -> OwnSpec:
+        """Describes specstep with the first draft, and with changes to `LLM`'s arguments."""
         arguments = self.config.llm | {
-            "draft": draft or next(iter(self.config.drafts), None),
+            "draft": next(iter(self.config.drafts), None),
             "quantization": INT8 if precision == INT8 else None,
-            "enable_prefix_caching": caches,
+            "enable_prefix_caching": False,
         }
-        return OwnSpec(tuple(arguments.items()))
+        return OwnSpec(tuple((arguments | changes).items()))
 
     def encode(self, prompt: Prompt | str) -> list[int]:
         """Returns a prompt's tokens, through the chat template if the model has one."""
@@ -117,7 +151,10 @@ class Run:
         return self._engines[spec]
 
     def _time(self, case: Case, place: str) -> Record:
-        timing = dataclasses.asdict(self._engine(case.spec, case.labels).run(case.work))
+        engine = self._engine(case.spec, case.labels)
+        if case.rehearses:
+            engine.run(dataclasses.replace(case.work, max_tokens=_WARM_UP.max_tokens))
+        timing = dataclasses.asdict(engine.run(case.work))
         figures = f"first token in {timing['first_token_seconds']:.2f} s"
         if speed := Totals([timing]).decode_speed:
             figures += f", then {speed:.1f} tokens/s"
@@ -126,4 +163,4 @@ class Run:
 
 
 def _describe(labels: Record) -> str:
-    return ", ".join(str(value) for name, value in labels.items() if name not in ("prompt", "turn"))
+    return ", ".join(str(value) for name, value in labels.items() if name not in _UNSPOKEN)

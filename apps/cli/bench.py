@@ -83,7 +83,7 @@ class SelectionFlags:
         str,
         Option(
             help="Any of decode, prediction, rules, divergence, prefill, batch, worst-case, "
-            "prefix, scaling, sampler, ranks, pairs and server, with commas."
+            "prefix, ranks, pairs, server, scaling, sampler, machine and gpu, with commas."
         ),
     ] = "decode"
     engines: Annotated[str, Option(help="Those to time, with commas.")] = ",".join(ENGINES)
@@ -152,6 +152,7 @@ def bench(
     from specstep.apps.bench.prompts import DEFAULT_PROMPTS, read_prompts
     from specstep.apps.bench.results import Results
     from specstep.apps.bench.run import Run
+    from specstep.apps.bench.suites.registry import measure
 
     if threads:
         torch.set_num_threads(threads)
@@ -178,8 +179,8 @@ def bench(
                 )
             say(f"warning: {ignored}, but all of {output} is measured without a line's options")
         with closing(Run(config, selection, conversations, results, say)) as run:
-            for suite in suites.values():
-                suite.measure(run)
+            for suite in suites:
+                measure(suite, run)
         _report(results, plot, title=f"{arguments['model']}, threads: {config.threads}")
 
 
@@ -187,9 +188,9 @@ def _report(results: Any, plot: Path | None, title: str) -> None:
     from specstep.apps.bench.report import to_text
     from specstep.apps.bench.suites.registry import summarize
 
-    tables = summarize(results)
+    summarize(results)
     results.save()
-    write("".join(map(to_text, tables)))
+    write("".join(map(to_text, results.summary.values())))
     if plot:
         from specstep.apps.bench.plot import draw
 
@@ -197,11 +198,17 @@ def _report(results: Any, plot: Path | None, title: str) -> None:
 
 
 def _suites(names: str, model: str | None, drafts: list[str]) -> dict[str, Any]:
+    import torch
+
     from specstep.apps.bench.suites.registry import SUITES
 
     suites = {name: SUITES[name] for name in _choices("--suite", names, SUITES)}
     for name, suite in suites.items():
-        if suite.needs != "nothing" and not model:
+        if suite.needs == "a GPU" and not torch.cuda.is_available():
+            raise BadParameter(f"the {name} suite needs a CUDA device")
+        if name == "server" and not all(map(importlib.util.find_spec, ("fastapi", "httpx"))):
+            raise BadParameter("the server suite needs: pip install 'specstep[serve]'")
+        if "model" in suite.needs and not model:
             raise BadParameter(f"the {name} suite needs --model")
         if suite.needs == "a draft model" and drafts[:1] in ([], ["ngram"]):
             raise BadParameter(f"the {name} suite needs a model as its first --draft")

@@ -21,7 +21,7 @@ class InProcess:
         return function(self.engine, *arguments)
 
     def close(self):
-        pass
+        self.engine = self.run = None
 
 
 @pytest.fixture

@@ -12,10 +12,17 @@ import torch
 
 from specstep.apps.bench.engines.own import OwnEngine
 from specstep.apps.bench.results import Results
-from specstep.apps.bench.suites import decode, decode_tables, divergence, workloads
+from specstep.apps.bench.suites import decode, decode_tables, divergence, pairs, sampler, workloads
 from support.checkpoints import table_checkpoint
 from support.cli import specstep
 from support.engines import counting_table
+from support.families import (
+    BYTE_TOKENS,
+    RECURRENT,
+    needs_recurrent_rollback,
+    save_model,
+    tiny_model,
+)
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -189,11 +196,66 @@ def test_further_suites_share_the_file(bench, llama, output, monkeypatch):
     )
     assert result.status == 0, result.err
     rows = {suite: next(iter(tables.values())) for suite, tables in summary(output).items()}
-    assert [len(rows[suite]) for suite in suites] == [3, 4, 2, 2, 4, 1, 3]
+    assert [len(rows[suite]) for suite in suites] == [3, 4, 2, 3, 4, 1, 3]
     assert rows["prefill"][0]["tokens/s"] == 160
     assert rows["batch"][1]["against"] == "llama.cpp plain"
-    assert [record["value"]["new_tokens"] for record in saved(output, suite="batch")] == [24, 24]
+    assert {record["value"]["new_tokens"] for record in saved(output, suite="batch")} == {24}
+    for case in ("batch 8", "batch 32"):
+        order = [record["engine"] for record in saved(output, case=case)]
+        assert order == order[::-1] and {"specstep plain", "specstep speculative"} <= set(order)
+    assert [row.get("same tokens") for row in rows["worst-case"]] == [None, True] * 2
     assert llama.requests()[-1]["flags"]["--parallel"] == "8"
+
+
+def test_ranks_take_turns_with_one_rank_and_give_its_tokens(bench, output):
+    result = bench("--suite", "ranks")
+    assert result.status == 0, result.err
+    [rows] = summary(output)["ranks"].values()
+    assert [row["case"] for row in rows] == ["plain"] * 2 + ["4 drafts"] * 2
+    for row in rows[1::2]:
+        assert row["same tokens"] and 0 < row["guard's share"] < 1
+        assert 0.5 <= row["a rank's share of weights"] < 0.8
+
+
+def test_pairs_off_the_native_path_give_plain_decodings_tokens(
+    bench, output, tmp_path, monkeypatch
+):
+    needs_recurrent_rollback()
+    foreign = save_model(tiny_model("gpt2"), tmp_path / "foreign", BYTE_TOKENS[::-1])
+    monkeypatch.setattr(pairs, "FOREIGN_DRAFT", str(foreign))
+    monkeypatch.setattr(pairs, "HYBRID", RECURRENT["nemotron_h"] | {"vocab_size": 64})
+    result = bench("--suite", "pairs", "--max-tokens", 16)
+    assert result.status == 0, result.err
+    rows, [hybrid] = summary(output)["pairs"].values()
+    assert [row.get("same tokens") for row in rows] == [None, True, None, True, True]
+    assert rows[1]["acceptance"] > 0 and hybrid["ratio"] > 0
+
+
+def test_suites_without_a_model_are_measured_once(output, monkeypatch):
+    monkeypatch.setattr(sampler, "VOCAB_SIZES", (300,))
+    monkeypatch.setattr(sampler, "SHAPES", ("peaked",))
+    monkeypatch.setattr(sampler, "BATCH_SIZES", (2,))
+    flags = ("bench", "--suite", "machine,sampler", "--quick", "--output", output, "--resume")
+    result = specstep(*flags)
+    assert result.status == 0, result.err
+    [machine], cases = summary(output)["machine"]["machine"], summary(output)["sampler"]
+    assert (machine["read GB/s"], machine["float32 GFLOP/s"]) == pytest.approx((20, 100))
+    assert [row["options"] for row in cases["sampler, cases"]] == [*sampler.OPTIONS]
+    assert specstep(*flags).out == result.out
+
+
+def test_a_suite_that_is_stored_as_one_record_is_shown_whole_and_kept(bench, output):
+    assert bench("--suite", "machine").status == 0
+    content = json.loads(output.read_text())
+    modes = {"plain": {"ratio": 0.991, "same_tokens": True}}
+    content["records"] = [
+        {"suite": "ranks", "value": {"ranks": 2, "weight_share": 0.502, "modes": modes}},
+        {"suite": "server", "value": {"clients": [{"server": 11.25}], "load": {"mib": [372]}}},
+    ]
+    output.write_text(json.dumps(content))
+    result = bench("--suite", "ranks,server", "--resume")
+    assert saved(output) == content["records"]
+    assert all(figure in result.out for figure in ("0.991", "0.502", "11.25", "372"))
 
 
 @pytest.mark.parametrize(

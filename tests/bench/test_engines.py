@@ -5,7 +5,10 @@ from functools import partial
 
 import psutil
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from specstep.apps.bench.checkpoints import write_misleading
 from specstep.apps.bench.engines.base import Work
 from specstep.apps.bench.engines.hugging_face import TransformersSpec
 from specstep.apps.bench.engines.llama_cpp import LlamaSpec, speculation_flags
@@ -14,11 +17,12 @@ from specstep.core.errors import SpecstepError
 
 WORK = Work(prompts=[[5, 6, 7, 8]], max_tokens=9, ignore_eos=True)
 PLAIN = dataclasses.replace(WORK, speculates=False)
+SHORTER = dataclasses.replace(WORK, max_tokens=8)
 
 
-def own(pair, misleads=False, **arguments):
+def own(pair, **arguments):
     arguments = {"model": pair.target, "draft": pair.target, "draft_len": 3, **arguments}
-    return OwnSpec((*arguments.items(), ("draft_quantization", None)), misleads)
+    return OwnSpec((*arguments.items(), ("draft_quantization", None)))
 
 
 def counts(timing):
@@ -33,11 +37,26 @@ def test_every_engine_leaves_the_first_token_out_of_decoding(pair, llama):
     assert (timings[2].first_token_seconds, timings[2].decode_seconds) == (0.25, 0.8)
 
 
-def test_a_perfect_draft_is_always_kept_and_a_misleading_one_never(pair):
-    perfect, misled = (own(pair, misleads).load().run(WORK) for misleads in (False, True))
+def test_a_perfect_draft_is_always_kept_and_a_misleading_one_never(pair, tmp_path):
+    write_misleading(str(pair.target), tmp_path)
+    perfect, misled = (own(pair, draft=draft).load().run(WORK) for draft in (pair.target, tmp_path))
+    assert perfect.checksum == misled.checksum != own(pair).load().run(SHORTER).checksum
     assert (perfect.steps, perfect.drafted, perfect.accepted) == (2, 6, 6)
     assert (misled.steps, misled.accepted) == (8, 0)
     assert misled.drafted > 0
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_misleading_draft_has_its_originals_logits_rotated(pair, tmp_path, tied):
+    config = AutoConfig.from_pretrained(pair.target, tie_word_embeddings=tied)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "good")
+    AutoTokenizer.from_pretrained(pair.target).save_pretrained(tmp_path / "good")
+    write_misleading(str(tmp_path / "good"), tmp_path / "bad")
+    good, bad = (
+        torch.from_numpy(own(pair, model=tmp_path / name, draft=None).load().score([5, 6, 7]))
+        for name in ("good", "bad")
+    )
+    assert torch.equal(bad, good.roll(good.shape[1] // 2, dims=1))
 
 
 @pytest.mark.parametrize("caches", [False, True])
@@ -49,7 +68,7 @@ def test_tokens_from_the_prefix_cache_are_counted(pair, caches):
 
 def test_only_the_target_reuses_a_prefill_and_only_for_a_repeat(pair, monkeypatch):
     engine = dataclasses.replace(own(pair), reuses_prefill=True).load()
-    target, draft = engine._target, engine._engines[1]._engine
+    target, draft = engine._models
     rows, run_decoder = [], draft.run_decoder
     monkeypatch.setattr(
         draft, "run_decoder", lambda ids, *rest: rows.append(len(ids)) or run_decoder(ids, *rest)

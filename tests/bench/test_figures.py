@@ -8,8 +8,8 @@ import torch
 from specstep.apps.bench.engines.base import Timing
 from specstep.apps.bench.plot import _blocks
 from specstep.apps.bench.prompts import DEFAULT_PROMPTS, one_for_each_task, read_prompts, shortest
-from specstep.apps.bench.report import table, to_text
-from specstep.apps.bench.suites import decode_tables, divergence
+from specstep.apps.bench.report import to_text
+from specstep.apps.bench.suites import comparison, decode_tables, divergence
 from specstep.apps.bench.suites.decode_tables import _bytes_read
 from specstep.apps.bench.suites.rules import expected_tokens
 
@@ -64,6 +64,16 @@ def test_a_peers_forms_are_ranked_on_the_prompts_that_all_ran(ngram, wanted):
     seconds = {"specstep + d": [1, 1], "llama.cpp draft": [2, 4], "llama.cpp n-gram": [ngram]}
     rows = summarize(seconds)["Ratios"]
     assert [(row["against"], row["prompts"], round(row["ratio"], 6)) for row in rows] == wanted
+
+
+def test_one_slow_turn_moves_the_ratio_but_not_the_median():
+    records = [
+        record(engine, "a", time) | {"suite": "s", "case": "c", "turn": turn}
+        for turn, times in enumerate([(4, 1), (1, 1), (1, 1)])
+        for engine, time in zip(("base", "other"), times, strict=True)
+    ]
+    [_, row] = comparison.summarize(records)["s: decode speed"]
+    assert (row["against"], row["ratio"], row["median of turns"]) == ("base", 2, 1)
 
 
 def test_bars_that_stand_together_come_from_the_same_prompts():
@@ -125,7 +135,7 @@ def test_prompts_with_a_bom_and_crlf_take_turns_by_task(tmp_path):
 
 
 def test_names_in_a_table_stay_text():
-    text = to_text(table("Title", [{"[/b]": "\x1b[2J[red]x"}]))
+    text = to_text({"Title": [{"[/b]": "\x1b[2J[red]x"}]})
     assert text.split() == ["Title", "[/b]", "\\x1b[2J[red]x"]
 
 

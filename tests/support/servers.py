@@ -1,11 +1,15 @@
 """Starts real server processes on loopback, over the tiny pair."""
 
+import json
 import sys
 import time
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
 import openai
 
-from specstep.apps.bench.server_process import HOST, ServerProcess
+from specstep.apps.bench.engines.process import HOST
+from specstep.apps.bench.engines.server import ServerProcess
 
 KEY = "s3cret"
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -13,12 +17,21 @@ HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": "x", "max_tokens": None, "ignore_eos": True}
 
 
+class Server(ServerProcess):
+    @contextmanager
+    def send(self, path, body=None):
+        """Sends a request without waiting for any answer, and hangs up on leaving."""
+        with closing(HTTPConnection(HOST, self.port, 120)) as connection:
+            data = body and json.dumps(body)
+            connection.request("POST" if body else "GET", path, data, self.headers)
+            yield connection
+
+
 def start_server(pair, *flags, command=(sys.executable, "-m", "specstep"), **variables):
-    """Returns a `ServerProcess` to enter, whose model is called "tiny"."""
+    """Returns a `Server` to enter, whose model is called "tiny"."""
     models = ("--model", pair.target, "--draft", pair.draft, "--draft-len", 3)
-    environment = {"OMP_NUM_THREADS": "1", **variables}
     flags = (*models, "--served-model-name", "tiny", *flags)
-    return ServerProcess(*flags, command=command, environment=environment)
+    return closing(Server(flags, 1, command, variables))
 
 
 def client_of(server, key=KEY):

@@ -1,11 +1,11 @@
 """What every engine is asked, and what it answers."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Work:
     """Prompts that run together.
 
@@ -16,7 +16,8 @@ class Work:
         top_p: Applied after the temperature.
         speculates: Off, an engine that has a draft decodes plainly.
         ignore_eos: Makes every prompt run to `max_tokens`.
-        prediction: Text that the output will resemble; for specstep only.
+        streams: Off, specstep gives each output whole, as `generate` does.
+        options: More of `SamplingParams`; for specstep only.
     """
 
     prompts: list[list[int]]
@@ -25,7 +26,8 @@ class Work:
     top_p: float = 1.0
     speculates: bool = True
     ignore_eos: bool = False
-    prediction: str | None = None
+    streams: bool = True
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,9 @@ class Timing:
         drafted: Draft tokens checked.
         accepted: Draft tokens kept.
         native_seconds: The part of `decode_seconds` inside specstep's C++ model kernels.
+        guard_seconds: The part in which ranks compare their values, waits included.
+        checksum: Stands for specstep's tokens.
+        target_bytes: The target's weights on rank 0.
         cache_bytes: The most KV cache that was in use.
         peak_bytes: The most resident memory that the process has had, loading included.
     """
@@ -50,13 +55,16 @@ class Timing:
     prompt_tokens: int
     new_tokens: int
     first_token_seconds: float
-    decode_tokens: int
-    decode_seconds: float
-    steps: int
+    decode_tokens: int = 0
+    decode_seconds: float = 0.0
+    steps: int = 0
     cached_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
     native_seconds: float = 0.0
+    guard_seconds: float = 0.0
+    checksum: int | None = None
+    target_bytes: int = 0
     cache_bytes: int = 0
     peak_bytes: int = 0
 

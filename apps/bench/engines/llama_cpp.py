@@ -2,18 +2,15 @@
 
 import json
 import socket
-import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from typing import Any
 
 from specstep.apps.bench.engines.base import Timing, Work
-from specstep.apps.bench.engines.process import Child
+from specstep.apps.bench.engines.process import HOST, Child
 from specstep.core.errors import SpecstepError
 
-_HOST = "127.0.0.1"
-_START_SECONDS = 600
 _REPLY_SECONDS = 3600
 
 
@@ -62,17 +59,17 @@ def speculation_flags(
     return ("--spec-type", ",".join(kinds), *map(str, flags))
 
 
-class LlamaServer:
+class LlamaServer(Child):
     """An `Engine`. Its times are the server's own, so HTTP costs it nothing."""
 
     def __init__(self, spec: LlamaSpec, threads: int) -> None:
         self._spec = spec
         self._last_prompts: list[list[int]] = []
-        with socket.create_server((_HOST, 0)) as probe:
+        with socket.create_server((HOST, 0)) as probe:
             self._port = probe.getsockname()[1]
         options = {
             "--model": spec.gguf,
-            "--host": _HOST,
+            "--host": HOST,
             "--port": self._port,
             "--threads": threads,
             "--ctx-size": spec.context * spec.slots,
@@ -80,13 +77,8 @@ class LlamaServer:
             "--cache-ram": 0,
         }
         command = [spec.server, *(str(word) for pair in options.items() for word in pair)]
-        self._child = Child("llama-server", [*command, *spec.flags], threads)
-        try:
-            with self._child.awake():
-                self._wait_until_ready()
-        except BaseException:
-            self.close()
-            raise
+        super().__init__("llama-server", [*command, *spec.flags], threads)
+        self.wait_for(self._is_ready)
 
     def run(self, work: Work) -> Timing:
         """See `Engine.run`."""
@@ -101,20 +93,16 @@ class LlamaServer:
             "cache_prompt": self._spec.reuses_prefill and is_repeat,
             **(sampling if work.temperature else {"samplers": ["top_k"], "top_k": 1}),
         }
-        with self._child.awake():
+        with self.awake():
             try:
                 status, text = self._request("POST", "/completion", json.dumps(body))
             except (OSError, HTTPException):
-                raise self._child.failure("did not answer") from None
+                raise self.failure("did not answer") from None
         if status != 200:
             raise SpecstepError(f"llama-server refused a request with {status}: {text[:300]}")
         reply = json.loads(text)
         slots = [slot["timings"] for slot in (reply if isinstance(reply, list) else [reply])]
         return self._to_timing(work, slots)
-
-    def close(self) -> None:
-        """See `Engine.close`."""
-        self._child.close()
 
     def _to_timing(self, work: Work, slots: list[dict[str, Any]]) -> Timing:
         def total(name: str) -> int:
@@ -134,22 +122,16 @@ class LlamaServer:
             steps=decode_tokens - total("draft_n_accepted"),
             drafted=total("draft_n"),
             accepted=total("draft_n_accepted"),
-            peak_bytes=self._child.peak_bytes(),
+            peak_bytes=self.peak_bytes(),
         )
 
-    def _wait_until_ready(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
-        while not self._child.has_ended and time.monotonic() < deadline:
-            try:
-                if self._request("GET", "/health")[0] == 200:
-                    return
-            except (OSError, HTTPException):
-                pass  # It is not listening yet.
-            time.sleep(0.05)
-        raise self._child.failure("did not start")
+    def _is_ready(self) -> bool:
+        with suppress(OSError, HTTPException):  # It is not listening yet.
+            return self._request("GET", "/health")[0] == 200
+        return False
 
     def _request(self, method: str, path: str, body: str | None = None) -> tuple[int, str]:
-        with closing(HTTPConnection(_HOST, self._port, timeout=_REPLY_SECONDS)) as connection:
+        with closing(HTTPConnection(HOST, self._port, timeout=_REPLY_SECONDS)) as connection:
             connection.request(method, path, body, {"Content-Type": "application/json"})
             response = connection.getresponse()
             return response.status, response.read().decode(errors="replace")

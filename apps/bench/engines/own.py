@@ -1,24 +1,20 @@
 """specstep itself."""
 
-import statistics
 import time
+import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy
 from numpy.typing import NDArray
-from torch import Tensor
 
+from specstep import LLM, Feed, LlmRequest, PyExecutor, SamplingParams, SpecstepError
 from specstep.apps.bench.engines.base import Timing, Work
 from specstep.apps.bench.engines.worker import Worker
-from specstep.core.errors import SpecstepError
-from specstep.core.feed import Feed
-from specstep.core.request import LlmRequest, ScheduledRequests
-from specstep.core.sampling_params import SamplingParams
-from specstep.llm import LLM
-from specstep.models.native_engine import NativeEngine
-from specstep.models.paged_cache import PagedCache
+from specstep.apps.bench.turns import medians, seconds
 from specstep.ops.cpu.machine import native_seconds
 
 _PROBE_REQUEST = -1
@@ -30,92 +26,63 @@ class OwnSpec:
 
     Attributes:
         arguments: `LLM`'s keyword arguments, as pairs.
-        misleads: Makes the draft model never right, at its usual cost, and stops n-gram copies.
         reuses_prefill: The target, and only the target, keeps the last work's prompts.
+        threads: For each rank, in place of the run's.
     """
 
     arguments: tuple[tuple[str, Any], ...]
-    misleads: bool = False
     reuses_prefill: bool = False
+    threads: int | None = None
 
     def start(self, threads: int) -> Worker:
         """See `EngineSpec.start`."""
-        return Worker("specstep", self.load, threads)
+        return Worker("specstep", self.load, self.threads or threads)
 
     def load(self) -> "OwnEngine":
         """Loads it in this process."""
-        arguments = dict(self.arguments)
-        if self.reuses_prefill:
-            arguments["enable_prefix_caching"] = True
-        llm = LLM(**arguments)
-        drafter: Any = llm.engine.executor.drafter
-        model = getattr(drafter, "model", drafter)
-        if self.reuses_prefill and hasattr(model, "draft_engine"):
-            model.draft_engine = _Unshared(model.draft_engine)
-        if self.misleads:
-            model.draft_engine = _Misleading(model.draft_engine)
-            drafter._may_copy = lambda request: False
-        return OwnEngine(llm, self.reuses_prefill)
+        caching: dict[str, Any] = {"enable_prefix_caching": True} if self.reuses_prefill else {}
+        return OwnEngine(LLM(**dict(self.arguments) | caching), self.reuses_prefill)
 
 
 class OwnEngine:
-    """Times an `LLM` as it streams."""
+    """Times an `LLM` through its engine."""
 
     def __init__(self, llm: LLM, reuses_prefill: bool = False) -> None:
-        self._llm, self._reuses_prefill = llm, reuses_prefill
+        self._engine, self._reuses_prefill = llm.engine, reuses_prefill
         self._last_prompts: list[list[int]] = []
-        executor = llm.engine.executor
-        model = getattr(executor.drafter, "model", executor.drafter)
-        self._target: Any = executor.engine
-        self._engines = [self._target, getattr(model, "draft_engine", None)]
-        self._num_prefilled = 0
-        self._schedule = executor.scheduler.schedule
-        executor.scheduler.schedule = self._schedule_and_count  # type: ignore[method-assign]
+        # Their sizes are read between steps, where a command would add to the time.
+        self._models: list[Any] = llm.engine.call(attrgetter("engines"))
 
     def run(self, work: Work) -> Timing:
         """See `Engine.run`."""
-        params = SamplingParams(
-            max_tokens=work.max_tokens,
-            temperature=work.temperature,
-            top_p=work.top_p,
-            ignore_eos=work.ignore_eos,
-            prediction=work.prediction,
-            draft_len=None if work.speculates else 0,
-        )
-        if self._reuses_prefill and work.prompts != self._last_prompts:
-            self._empty_target_cache()
+        if self._reuses_prefill:
+            self._engine.call(partial(_forget_prefixes, work.prompts == self._last_prompts))
         self._last_prompts = work.prompts
-        prompt_tokens, self._num_prefilled = sum(map(len, work.prompts)), 0
-        start, first, cache_bytes = time.perf_counter(), None, 0
-        for requests in self.steps(work.prompts, params):
-            cache_bytes = max(cache_bytes, self._total("cache_bytes_in_use"))
+        start, first, cache_bytes = self._totals([]), None, 0
+        for requests in self.steps(work):
+            cache_bytes = max(cache_bytes, self._size("cache_bytes_in_use"))
             if first is None and all(request.num_output_tokens for request in requests):
-                first = _Totals.of(requests)
+                first = self._totals(requests)
         assert first is not None
-        last = _Totals.of(requests)
+        last, prompt_tokens = self._totals(requests), sum(map(len, work.prompts))
         return Timing(
             prompt_tokens=prompt_tokens,
-            cached_tokens=max(prompt_tokens - self._num_prefilled, 0),
-            new_tokens=last.tokens,
-            first_token_seconds=first.clock - start,
-            decode_tokens=last.tokens - first.tokens,
-            decode_seconds=last.clock - first.clock,
-            steps=last.steps - first.steps,
-            drafted=sum(request.speculation.drafted for request in requests),
-            accepted=sum(request.speculation.accepted for request in requests),
-            native_seconds=last.native_seconds - first.native_seconds,
+            cached_tokens=max(prompt_tokens - last["prefilled"] + start["prefilled"], 0),
+            new_tokens=last["decode_tokens"],
+            first_token_seconds=first["decode_seconds"] - start["decode_seconds"],
             cache_bytes=cache_bytes,
+            target_bytes=self._models[0].weight_bytes,
+            **{name: last[name] - first[name] for name in last.keys() - {"prefilled"}},
+            **outcome(requests),
         )
 
-    def steps(self, prompts: list[list[int]], params: SamplingParams) -> Iterator[list[LlmRequest]]:
-        """Streams prompts together, and yields their requests after each step that adds tokens."""
-        driver, builder = self._llm.engine, self._llm.engine.jobs
-        jobs = [builder.create(prompt, params, streams=True) for prompt in prompts]
+    def steps(self, work: Work) -> Iterator[list[LlmRequest]]:
+        """Runs the prompts together, and yields their requests whenever they give output."""
+        params, create = sampling_params(work), self._engine.jobs.create
+        jobs = [create(prompt, params, streams=work.streams) for prompt in work.prompts]
         requests = [job.requests[0] for job in jobs]
-        driver.submit(jobs)
-        while not all(job.is_finished for job in jobs):
-            driver.run_until(lambda: any(job.has_parts() for job in jobs))
-            for part in (part for job in jobs for part in driver.take_parts(job)):
+        for parts in self._engine.read(jobs):
+            for part in parts:
                 if error := part.outputs[0].error:
                     raise SpecstepError(error)
             yield requests
@@ -123,81 +90,77 @@ class OwnEngine:
     def describe(self) -> dict[str, Any]:
         """Returns the kernels' name, and the weights' size for the target and for both models."""
         return {
-            "kernels": getattr(self._target, "kernels", None),
-            "target_bytes": self._target.weight_bytes,
-            "weight_bytes": self._total("weight_bytes"),
+            "kernels": getattr(self._models[0], "kernels", None),
+            "target_bytes": self._models[0].weight_bytes,
+            "weight_bytes": self._size("weight_bytes"),
         }
 
-    def time_passes(
-        self, context: list[int], rows: Sequence[int], repeats: int
-    ) -> dict[str, float]:
+    def time_passes(self, context: list[int], rows: Sequence[int], turns: int) -> dict[int, float]:
         """Returns the median seconds of the target's pass after `context`, by its rows."""
-        target, seconds = self._target, {count: list[float]() for count in rows}
-        target.forward([Feed(_PROBE_REQUEST, context, len(context))])
-        for count in [*rows] * repeats:
-            target.truncate(_PROBE_REQUEST, len(context))
-            feed = Feed(_PROBE_REQUEST, context, len(context), context[-1:] * count, count)
-            start = time.perf_counter()
-            target.forward([feed])[0, 0].item()  # Reading a value waits for a GPU.
-            seconds[count].append(time.perf_counter() - start)
-        target.free(_PROBE_REQUEST)
-        return {str(count): statistics.median(times) for count, times in seconds.items()}
+        return self._engine.call(partial(_time_passes, context, rows, turns))
 
     def score(self, tokens: list[int]) -> NDArray[numpy.float32]:
         """Returns the target's `[len(tokens), vocab]` logits, in a form that a pipe can carry."""
-        feed = Feed(_PROBE_REQUEST, tokens, len(tokens), num_logits=len(tokens))
-        logits = self._target.forward([feed]).float().cpu().numpy().copy()
-        self._target.free(_PROBE_REQUEST)
-        return logits
+        return self._engine.call(partial(_score, tokens))
 
-    def _empty_target_cache(self) -> None:
-        """Makes a new prompt run whole, and keeps old ones from adding to the peak memory."""
-        if isinstance(target := self._target, NativeEngine):
-            target.cache = PagedCache(target.cache.pool.num_pages, target.cache.page_size)
+    def _totals(self, requests: list[LlmRequest]) -> dict[str, Any]:
+        """Reads running totals, named for the fields of `Timing` that their differences give."""
+        stats = self._engine.stats()
+        return {
+            "decode_seconds": time.perf_counter(),
+            "decode_tokens": sum(request.num_output_tokens for request in requests),
+            "steps": sum(request.speculation.steps for request in requests),
+            "native_seconds": native_seconds(),
+            "guard_seconds": stats.guard_seconds,
+            "prefilled": stats.prompt_tokens,
+        }
 
-    def _schedule_and_count(self) -> ScheduledRequests:
-        scheduled = self._schedule()
-        self._num_prefilled += sum(len(r.context_chunk or ()) for r in scheduled.context_requests)
-        return scheduled
-
-    def _total(self, attribute: str) -> int:
-        return sum(getattr(engine, attribute, 0) for engine in self._engines)
-
-
-@dataclass(frozen=True)
-class _Totals:
-    clock: float
-    native_seconds: float
-    tokens: int
-    steps: int
-
-    @classmethod
-    def of(cls, requests: list[LlmRequest]) -> "_Totals":
-        tokens = sum(request.num_output_tokens for request in requests)
-        steps = sum(request.speculation.steps for request in requests)
-        return cls(time.perf_counter(), native_seconds(), tokens, steps)
+    def _size(self, attribute: str) -> int:
+        return sum(getattr(model, attribute, 0) for model in self._models)
 
 
-class _Wrapper:
-    """A draft engine that passes on whatever it does not define."""
-
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
+def sampling_params(work: Work) -> SamplingParams:
+    """Returns the options of each of the work's requests."""
+    options = {name: getattr(work, name) for name in ("max_tokens", "temperature", "top_p")}
+    options |= work.options | ({} if work.speculates else {"draft_len": 0})
+    return SamplingParams(ignore_eos=work.ignore_eos, **options)
 
 
-class _Unshared(_Wrapper):
-    """Leaves nothing for a later request to find, so that each has its whole prompt read."""
+def outcome(requests: list[LlmRequest]) -> dict[str, Any]:
+    """Returns the fields of `Timing` that finished requests give."""
+    return {
+        "drafted": sum(request.speculation.drafted for request in requests),
+        "accepted": sum(request.speculation.accepted for request in requests),
+        "checksum": zlib.crc32(repr([list(request.tokens) for request in requests]).encode()),
+    }
 
-    def forward(self, feeds: Sequence[Feed]) -> Tensor:
-        return self._engine.forward([replace(feed, cache_salt=None) for feed in feeds])
+
+def _forget_prefixes(spares_target: bool, executor: PyExecutor) -> None:
+    """Makes the next prompt run whole, and keeps old ones from adding to the peak memory."""
+    for model in executor.engines[1 if spares_target else 0 :]:
+        if hasattr(model, "forget_prefixes"):
+            model.forget_prefixes()
 
 
-class _Misleading(_Wrapper):
-    """As sure and as costly as before, but about other tokens."""
+def _time_passes(
+    context: list[int], rows: Sequence[int], turns: int, executor: PyExecutor
+) -> dict[int, float]:
+    target = executor.engines[0]
 
-    def forward(self, feeds: Sequence[Feed]) -> Tensor:
-        logits = self._engine.forward(feeds)
-        return logits.roll(logits.shape[-1] // 2, dims=-1)
+    def time_pass(count: int) -> float:
+        target.truncate(_PROBE_REQUEST, len(context))
+        feed = Feed(_PROBE_REQUEST, context, len(context), context[-1:] * count, count)
+        return seconds(lambda: target.forward([feed])[0, 0].item())  # A value waits for a GPU.
+
+    target.forward([Feed(_PROBE_REQUEST, context, len(context))])
+    times = medians({count: partial(time_pass, count) for count in rows}, turns)
+    target.free(_PROBE_REQUEST)
+    return times
+
+
+def _score(tokens: list[int], executor: PyExecutor) -> NDArray[numpy.float32]:
+    target = executor.engines[0]
+    feed = Feed(_PROBE_REQUEST, tokens, len(tokens), num_logits=len(tokens))
+    logits = target.forward([feed]).float().cpu().numpy().copy()
+    target.free(_PROBE_REQUEST)
+    return logits

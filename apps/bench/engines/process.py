@@ -5,13 +5,18 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from specstep.core.errors import SpecstepError
 
+HOST = "127.0.0.1"
+
+_START_SECONDS = 600
 # A child that kept a launcher's variables would take itself for one of its ranks.
 _LAUNCHER_PREFIXES = ("OMPI_", "PMI_", "PMIX_")
 _LOG_LINES = 3
@@ -21,29 +26,49 @@ class Child:
     """Starts a command, with its output in a temporary log.
 
     It has a process group of its own. So Ctrl-C reaches only the parent, which then closes it, and
-    the system hangs up on a frozen child whose parent has been killed.
+    the system hangs up on a frozen child whose parent has been killed. `None` in
+    `environment` removes a variable.
     """
 
     def __init__(
-        self, name: str, command: Sequence[str], threads: int, pass_fds: Sequence[int] = ()
+        self,
+        name: str,
+        command: Sequence[str],
+        threads: int,
+        pass_fds: Sequence[int] = (),
+        environment: Mapping[str, str | None] | None = None,
     ) -> None:
-        environment = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_PREFIXES)}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_PREFIXES)}
+        variables = {**inherited, "OMP_NUM_THREADS": str(threads), **(environment or {})}
         self._name = name
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115  It lives until `close`.
-        self._process = psutil.Popen(
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115  It lives until `close`.
+        self.process = psutil.Popen(
             command,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
-            env=environment | {"OMP_NUM_THREADS": str(threads)},
+            env={name: value for name, value in variables.items() if value is not None},
             pass_fds=pass_fds,
             process_group=0,
         )
 
     @property
-    def has_ended(self) -> bool:
-        """Whether the process has exited."""
-        return self._process.poll() is not None
+    def log(self) -> str:
+        """All that it has written."""
+        return Path(self._log.name).read_text(errors="replace")
+
+    def wait_for(self, sign_of_life: Callable[[], Any]) -> Any:
+        """Returns the first true result. If none comes, it ends the process and raises."""
+        deadline = time.monotonic() + _START_SECONDS
+        try:
+            while not (result := sign_of_life()):
+                if self.process.poll() is not None or time.monotonic() > deadline:
+                    raise self.failure("did not start")
+                time.sleep(0.05)
+        except BaseException:
+            self.close()
+            raise
+        return result
 
     @contextlib.contextmanager
     def awake(self) -> Iterator[None]:
@@ -66,20 +91,19 @@ class Child:
 
     def failure(self, what: str) -> SpecstepError:
         """Returns an error that quotes the end of the log."""
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()[-_LOG_LINES:]
+        lines = self.log.strip().splitlines()[-_LOG_LINES:]
         cause = " | ".join(lines) or "it wrote nothing, so it may have run out of memory"
         return SpecstepError(f"{self._name} {what}: {cause}")
 
     def close(self) -> None:
         """Ends it and its own children."""
         self._signal("kill")
-        self._process.wait()
+        self.process.wait()
         self._log.close()
 
     def _family(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.NoSuchProcess):
-            return [self._process, *self._process.children(recursive=True)]
+            return [self.process, *self.process.children(recursive=True)]
         return []
 
     def _signal(self, action: str) -> None:

@@ -11,14 +11,14 @@ from specstep.apps.bench.engines.process import Child
 from specstep.core.errors import SpecstepError
 
 
-class Worker:
+class Worker(Child):
     """An `Engine` that hands each call to the object that `load` returns in a child process."""
 
     def __init__(self, name: str, load: Callable[[], Any], threads: int) -> None:
         self._connection, theirs = Pipe()
         with theirs:
             command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-            self._child = Child(name, command, threads, [theirs.fileno()])
+            super().__init__(name, command, threads, [theirs.fileno()])
         try:
             self._exchange((load, threads))
         except BaseException:
@@ -28,7 +28,7 @@ class Worker:
     def run(self, work: Work) -> Timing:
         """See `Engine.run`."""
         timing = self.call(_run, work)
-        return dataclasses.replace(timing, peak_bytes=self._child.peak_bytes())
+        return dataclasses.replace(timing, peak_bytes=self.peak_bytes())
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Returns `function(loaded object, *arguments)`, run in the child."""
@@ -36,16 +36,16 @@ class Worker:
 
     def close(self) -> None:
         """See `Engine.close`."""
-        self._child.close()
+        super().close()
         self._connection.close()
 
     def _exchange(self, message: Any) -> Any:
-        with self._child.awake():
+        with self.awake():
             try:
                 self._connection.send(message)
                 answer = self._connection.recv()
             except (EOFError, OSError):
-                raise self._child.failure("has ended") from None
+                raise self.failure("has ended") from None
         if isinstance(answer, SpecstepError):
             raise answer
         return answer

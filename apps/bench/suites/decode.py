@@ -11,14 +11,14 @@ import torch
 
 from specstep import __version__
 from specstep.apps.bench import peers
-from specstep.apps.bench.config import MODES, STORED
+from specstep.apps.bench.config import MODES, PLAIN, STORED
 from specstep.apps.bench.engines.base import EngineSpec, Work
 from specstep.apps.bench.engines.own import OwnEngine, OwnSpec
 from specstep.apps.bench.prompts import Prompt, shortest
 from specstep.apps.bench.run import Case, Run
+from specstep.apps.bench.turns import in_turn
 from specstep.ops.cpu.machine import measure_flops, measure_read_bandwidth
 
-PLAIN = "specstep plain"
 SPECULATIVE = "specstep + "
 PASS_ROWS = (1, 4)
 
@@ -37,7 +37,7 @@ class _Contender:
 
 def measure(run: Run) -> None:
     """Takes one precision at a time, so that only its engines are in memory."""
-    _read_machine(run)
+    _save_machine(run)
     for precision in run.selection.precisions:
         contenders = [*_peers(run, precision), *_own(run, precision)]
         run.time(list(_cases(run, precision, contenders)))
@@ -45,11 +45,12 @@ def measure(run: Run) -> None:
             _inspect(run, precision)
 
 
-def _read_machine(run: Run, **labels: str) -> None:
-    run.results.once({"suite": "decode", "kind": "machine", **labels}, _machine)
+def _save_machine(run: Run, **labels: str) -> None:
+    run.results.once({"suite": "decode", "kind": "machine", **labels}, read_machine)
 
 
-def _machine() -> dict[str, Any]:
+def read_machine() -> dict[str, Any]:
+    """Measures the memory bandwidth and the arithmetic of the current threads."""
     return {
         "specstep": __version__,
         "torch": torch.__version__,
@@ -61,15 +62,17 @@ def _machine() -> dict[str, Any]:
     }
 
 
-def _own_spec(run: Run, precision: str, draft: str | None = None) -> OwnSpec:
-    return dataclasses.replace(run.own(precision, draft), reuses_prefill=run.config.reuses_prefill)
+def _own_spec(run: Run, precision: str, **changes: Any) -> OwnSpec:
+    return dataclasses.replace(
+        run.own(precision, **changes), reuses_prefill=run.config.reuses_prefill
+    )
 
 
 def _own(run: Run, precision: str) -> Iterator[_Contender]:
     if "plain" in run.selection.engines:
         yield _Contender(PLAIN, _own_spec(run, precision), run.prompts, speculates=False)
     for draft in run.config.drafts if "speculative" in run.selection.engines else ():
-        yield _Contender(SPECULATIVE + draft, _own_spec(run, precision, draft), run.prompts)
+        yield _Contender(SPECULATIVE + draft, _own_spec(run, precision, draft=draft), run.prompts)
 
 
 def _peers(run: Run, precision: str) -> Iterator[_Contender]:
@@ -87,12 +90,10 @@ def _peers(run: Run, precision: str) -> Iterator[_Contender]:
 def _cases(run: Run, precision: str, contenders: list[_Contender]) -> Iterator[Case]:
     for turn, prompt in enumerate(run.prompts):
         tokens = run.encode(prompt)
-        # Turning the order round cancels a steady drift in the machine's speed.
-        in_order = contenders[:: -1 if turn % 2 else 1]
         # A shared machine's limits move, so they are read again beside what they limit.
-        reading = partial(_read_machine, run, precision=precision, prompt=prompt.key)
+        reading = partial(_save_machine, run, precision=precision, prompt=prompt.key)
         for mode in run.selection.modes:
-            for contender in (each for each in in_order if prompt in each.prompts):
+            for contender in (each for each in in_turn(contenders, turn) if prompt in each.prompts):
                 labels = {"suite": "decode", "kind": "timing", "precision": precision, "mode": mode}
                 labels |= {"task": prompt.task, "prompt": prompt.key, "engine": contender.name}
                 work = Work(
@@ -110,10 +111,5 @@ def _inspect(run: Run, precision: str) -> None:
     spec = _own_spec(run, precision)
     labels = {"suite": "decode", "precision": precision}
     run.ask(labels | {"kind": "weights"}, spec, OwnEngine.describe)
-    # A pass that rank 0 began alone would wait for the others for ever.
-    if (run.config.llm["tensor_parallel_size"] or 1) == 1:
-        context = run.encode(shortest(run.prompts, 1)[0])
-        repeats = 9 if run.config.quick else 25
-        run.ask(
-            labels | {"kind": "passes"}, spec, OwnEngine.time_passes, context, PASS_ROWS, repeats
-        )
+    context, turns = run.encode(shortest(run.prompts, 1)[0]), 9 if run.config.quick else 25
+    run.ask(labels | {"kind": "passes"}, spec, OwnEngine.time_passes, context, PASS_ROWS, turns)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Set
 from statistics import harmonic_mean
 
-from specstep.apps.bench.figures import Row, Tables, Totals, group, ratio
+from specstep.apps.bench.config import PLAIN
+from specstep.apps.bench.figures import Record, Row, Tables, Totals, group, ratio
 from specstep.apps.bench.peers import LLAMA_PLAIN
-from specstep.apps.bench.results import Record
-from specstep.apps.bench.suites.decode import PASS_ROWS, PLAIN, SPECULATIVE
+from specstep.apps.bench.suites.decode import PASS_ROWS, SPECULATIVE
 
 SPEEDS = "Decode speed, tokens/s"
 SUBSETS = "Equal prompts: decode speed, where engines ran different ones"
@@ -38,13 +38,18 @@ def summarize(records: list[Record]) -> Tables:
     }
 
 
-def _machine(readings: list[Record]) -> Row:
-    row = {name: readings[0]["value"][name] for name in ("arch", "cpus", "threads")}
+def rates(readings: list[Row]) -> Row:
+    """Gives the mean and the range of the machine's readings."""
+    row = {name: readings[0][name] for name in ("arch", "cpus", "threads")}
     for name, title in (("bytes_a_second", "read GB/s"), ("flops", "float32 GFLOP/s")):
-        rates = [reading["value"][name] / _GB for reading in readings]
-        row[title] = harmonic_mean(rates)
-        row[f"least {title}"], row[f"most {title}"] = min(rates), max(rates)
+        values = [reading[name] / _GB for reading in readings]
+        row[title] = harmonic_mean(values)
+        row[f"least {title}"], row[f"most {title}"] = min(values), max(values)
     return row
+
+
+def _machine(records: list[Record]) -> Row:
+    return rates([record["value"] for record in records])
 
 
 def _engines(timings: list[Record]) -> Iterator[tuple[Row, list[Record]]]:

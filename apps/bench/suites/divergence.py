@@ -1,23 +1,15 @@
 """How far `quantization="int8"` moves the target's distribution from the stored weights'."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from specstep.apps.bench.config import INT8, STORED
-from specstep.apps.bench.engines.own import OwnEngine, OwnSpec
-from specstep.apps.bench.figures import Tables
-from specstep.apps.bench.results import Record
+from specstep.apps.bench.engines.own import OwnEngine
+from specstep.apps.bench.figures import Record, Tables
 from specstep.apps.bench.run import Run
 
 _POSITIONS = 768
 _POSITIONS_A_PROMPT = 256
-
-
-def measure(run: Run) -> None:
-    """Scores the same text at both precisions, with one of them in memory at a time."""
-    run.results.once({"suite": "divergence"}, partial(_compare_precisions, run))
 
 
 def compare(stored: Tensor, quantized: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,7 +29,8 @@ def summarize(records: list[Record]) -> Tables:
     return {"divergence: int8 from the stored weights": [row]}
 
 
-def _compare_precisions(run: Run) -> Record:
+def measure(run: Run) -> Record:
+    """Scores the same text at both precisions, with one of them in memory at a time."""
     texts = _texts(run)
     run.say(f"Scoring {sum(map(len, texts))} positions at each precision")
     stored, quantized = (_logits(run, precision, texts) for precision in (STORED, INT8))
@@ -65,7 +58,5 @@ def _texts(run: Run) -> list[list[int]]:
 
 
 def _logits(run: Run, precision: str, texts: list[list[int]]) -> list[Tensor]:
-    # A pass that rank 0 began alone would wait for the others for ever.
-    arguments = dict(run.own(precision).arguments) | {"tensor_parallel_size": 1}
-    spec = OwnSpec(tuple(arguments.items()))
+    spec = run.own(precision)
     return [torch.from_numpy(run.call(spec, OwnEngine.score, tokens)) for tokens in texts]

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from specstep.apps.bench.config import MODES
+from specstep.apps.bench.engines.base import Work
 from specstep.apps.bench.engines.own import OwnEngine
-from specstep.apps.bench.figures import Tables
-from specstep.apps.bench.results import Record
+from specstep.apps.bench.figures import Record, Tables
 from specstep.apps.bench.run import Run
 from specstep.apps.bench.texts import QUESTIONS
-from specstep.core.sampling_params import SamplingParams
 from specstep.sampler import request_strategy, sample
 
 DRAFT_LEN = 4
@@ -73,11 +72,11 @@ def summarize(records: list[Record]) -> Tables:
 
 
 def _score_blocks(engine: OwnEngine, prompts: list[list[int]], max_tokens: int) -> Record:
-    params = SamplingParams(max_tokens=max_tokens, draft_len=DRAFT_LEN, **MODES["sampled"])
+    work = Work(prompts, max_tokens, options={"draft_len": DRAFT_LEN}, **MODES["sampled"])
     scores, scored = [], set()
-    for requests in engine.steps(prompts, params):
-        for request in requests:
-            step = (request.request_id, request.speculation.steps)
+    for requests in engine.steps(work):
+        for index, request in enumerate(requests):
+            step = (index, request.speculation.steps)
             logits, p = request.py_draft_logits, request.py_target_probs
             if step in scored or logits is None or p is None:
                 continue

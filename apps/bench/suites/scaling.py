@@ -1,17 +1,16 @@
 """Whether the work around the model costs more for each token as requests grow. It has no model."""
 
 import random
-import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
-from specstep.apps.bench.figures import Tables
-from specstep.apps.bench.results import Record
+from specstep.apps.bench.checkpoints import byte_tokenizer
+from specstep.apps.bench.figures import Record, Tables
 from specstep.apps.bench.run import Run
+from specstep.apps.bench.turns import seconds
 from specstep.core.feed import Feed
 from specstep.core.request import LlmRequest, ScheduledRequests
 from specstep.core.sampling_params import SamplingParams
@@ -27,6 +26,7 @@ _FACTOR = 10
 _REPEATS = 3
 
 _Texts = list[list[int]]
+_tokenizer = cache(byte_tokenizer)
 
 
 def measure(run: Run) -> None:
@@ -61,12 +61,7 @@ def _per_token(part: Callable[[_Texts], None], length: int, count: int) -> float
     # Random bytes repeat in short runs and are often invalid UTF-8, which is the costly case.
     generator = random.Random(0)
     texts = [list(generator.randbytes(length)) for _ in range(count)]
-    times = []
-    for _ in range(_REPEATS):
-        start = time.perf_counter()
-        part(texts)
-        times.append(time.perf_counter() - start)
-    return min(times) / (length * count)
+    return min(seconds(partial(part, texts)) for _ in range(_REPEATS)) / (length * count)
 
 
 def _schedule(texts: _Texts) -> None:
@@ -98,7 +93,7 @@ def _look_up(texts: _Texts) -> None:
 
 
 def _detokenize(texts: _Texts) -> None:
-    tokenizer = _ByteTokenizer()
+    tokenizer = _tokenizer().backend_tokenizer
     detokenizers = [Detokenizer(tokenizer) for _ in texts]
     for tokens in zip(*texts, strict=True):
         for detokenizer, token in zip(detokenizers, tokens, strict=True):
@@ -131,18 +126,3 @@ class _NoModel:
 
     def free(self, request_id: int) -> None:
         self._cache.free(request_id)
-
-
-class _ByteTokenizer:
-    """Has one token for each byte."""
-
-    def __init__(self) -> None:
-        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-        self._tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
-        self._tokenizer.decoder = decoders.ByteLevel()
-
-    def encode(self, text: str, /, *, add_special_tokens: bool = False) -> list[int]:
-        return self._tokenizer.encode(text).ids
-
-    def decode(self, token_ids: list[int], /, *, skip_special_tokens: bool = False) -> str:
-        return self._tokenizer.decode(token_ids)

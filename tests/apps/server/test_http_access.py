@@ -63,7 +63,7 @@ def test_the_key_guards_every_route_but_health(server, monkeypatch):
         stranger.completions.create(model="tiny", prompt="x")
     paths = {*server.call("/openapi.json")[1]["paths"], "/openapi.json", "/metrics/", "/other"}
     assert {"/metrics", "/health"} < paths
-    for headers in ({}, {"Authorization": "Bearer é"}, {"Authorization": "Bearer"}):
+    for headers in ({}, {"Authorization": b"Bearer \xe9"}, {"Authorization": "Bearer"}):
         monkeypatch.setattr(server, "headers", headers)
         assert {path for path in paths if server.call(path)[0] != 401} == {"/health"}
         assert server.call("/health") == (200, {"status": "ok"})

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from specstep import GuidedDecodingParams, SamplingParams
-from specstep.apps.bench.server_process import HOST, events
+from specstep.apps.bench.engines.process import HOST
+from specstep.apps.bench.engines.server import events
 from support.cli import specstep
 from support.mpi_jobs import MPIRUN
 from support.servers import ENDLESS, HELLO, KEY, TEXT, client_of, start_server, wait_for

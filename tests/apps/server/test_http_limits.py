@@ -8,8 +8,9 @@ import psutil
 import pytest
 import schemathesis
 
-from specstep.apps.bench.server_load import run_load
-from specstep.apps.bench.server_process import HOST, events
+from specstep.apps.bench.engines.process import HOST
+from specstep.apps.bench.engines.server import events
+from specstep.apps.bench.suites.server_load import run_load
 from support.servers import CHAT, ENDLESS, HELLO, KEY, TEXT, wait_for
 
 MIB = 2**20

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import rich.table
 import torch
 from torch import Tensor
 
+from specstep.apps.bench.turns import seconds
 from specstep.core.request import LlmRequest, ScheduledRequests
 from specstep.core.sampling_params import SamplingParams
 from specstep.ops.sampling import rules, select_sampling_kernels
@@ -77,13 +77,18 @@ def make_inputs(
     target_logits: Tensor, draft_logits: Tensor, params: SamplingParams, generator: torch.Generator
 ) -> Inputs:
     """Draws the drafts, with the sampling kernels of the logits' device."""
-    device, rows = draft_logits.device, draft_logits.flatten(end_dim=1)
-    filters, rule = filters_of(params), _rule(params)
-    table = Table.pack([Entry(filters, row, rule, stream=row) for row in range(len(rows))], device)
-    key = torch.randint(2**62, (1,), generator=generator, device=device)
-    earlier = key.new_empty(len(rows), 0)
-    tokens = select_sampling_kernels(device).draw(rows, table, key, earlier).tokens
+    key = torch.randint(2**62, (1,), generator=generator, device=draft_logits.device)
+    tokens = draw_step(draft_logits.flatten(end_dim=1), params, key)().tokens
     return Inputs(target_logits, draft_logits, tokens.view(draft_logits.shape[:2]), params)
+
+
+def draw_step(logits: Tensor, params: SamplingParams, key: Tensor) -> Callable[[], Any]:
+    """Returns a call of the drawing kernel on `[rows, vocab]` logits, under a `[1]` int64 key."""
+    filters, rule = filters_of(params), _rule(params)
+    entries = [Entry(filters, row, rule, stream=row) for row in range(len(logits))]
+    kernels, table = select_sampling_kernels(logits.device), Table.pack(entries, logits.device)
+    earlier = key.new_empty(len(logits), 0)
+    return lambda: kernels.draw(logits, table, key, earlier)
 
 
 def _rule(params: SamplingParams) -> Rule:
@@ -171,42 +176,37 @@ def kernel_step(inputs: Inputs) -> Callable[[], Tensor]:
     return lambda: kernels.verify(logits, table, key, drafts)
 
 
-def _milliseconds(step: Step, pool: list[Inputs], seconds: float, least: int = 5) -> float:
+def _milliseconds(step: Step, pool: list[Inputs], budget: float, least: int = 5) -> float:
     """Averages over the pool, since a step's time depends on how many of its drafts pass.
 
     Returns:
-        The median of such averages, from as many passes as fit in `seconds`, or `least`.
+        The median of such averages, from as many passes as fit in `budget` seconds, or `least`.
     """
     passes: list[float] = []
-    deadline = time.perf_counter() + seconds
+    deadline = time.perf_counter() + budget
     while len(passes) < least or time.perf_counter() < deadline:
-        total = 0.0
-        for inputs in pool:
-            work, start = step(inputs), time.perf_counter()
-            work()
-            total += time.perf_counter() - start
-        passes.append(1000 * total / len(pool))
+        passes.append(1000 * statistics.mean(seconds(step(inputs)) for inputs in pool))
     return statistics.median(passes)
 
 
-def _measure(whole: Inputs, batch: int, seconds: float) -> dict[str, float]:
+def _measure(whole: Inputs, batch: int, budget: float) -> dict[str, float]:
     """Times one case on successive batches of `whole`."""
     tensors = (whole.target_logits, whole.draft_logits, whole.draft_tokens)
     parts = zip(*(tensor.split(batch) for tensor in tensors), strict=True)
     pool = [Inputs(target, draft, tokens, whole.params) for target, draft, tokens in parts]
     sampler, generator = _SamplerStep(batch, whole.params), torch.Generator()
     return {
-        "sampler_ms": _milliseconds(sampler, pool, seconds),
-        "kernel_ms": _milliseconds(kernel_step, pool, seconds),
-        "amax_ms": _milliseconds(lambda x: lambda: x.target_logits.amax(dim=-1), pool, seconds),
+        "sampler_ms": _milliseconds(sampler, pool, budget),
+        "kernel_ms": _milliseconds(kernel_step, pool, budget),
+        "amax_ms": _milliseconds(lambda x: lambda: x.target_logits.amax(dim=-1), pool, budget),
         "baseline_ms": _milliseconds(
-            lambda x: lambda: baseline_verify(x, generator), pool[:1], seconds, least=1
+            lambda x: lambda: baseline_verify(x, generator), pool[:1], budget, least=1
         ),
         "acceptance": sampler.acceptance(),
     }
 
 
-def run_sampler_benchmark(quick: bool = False) -> dict[str, Any]:
+def measure(quick: bool) -> dict[str, Any]:
     """Times rejection sampling of `NUM_DRAFTS` drafts a request on the CPU.
 
     Args:
@@ -236,28 +236,3 @@ def run_sampler_benchmark(quick: bool = False) -> dict[str, Any]:
         "drafts": NUM_DRAFTS,
         "cases": cases,
     }
-
-
-_COLUMNS = {
-    "Vocab": "{vocab:,}",
-    "Logits": "{logits}",
-    "Options": "{options}",
-    "Batch": "{batch}",
-    "Pass": "{acceptance:.0%}",
-    "Sorting": "{baseline_ms:.2f}",
-    "Sampler": "{sampler_ms:.2f}",
-    "Kernel": "{kernel_ms:.2f}",
-    "Speedup": "{speedup:.1f}x",
-    "/ amax": "{times_amax:.1f}x",
-}
-
-
-def render(result: dict[str, Any]) -> rich.table.Table:
-    """Lays out the result of `run_sampler_benchmark`."""
-    title = "Sampler: ms a step, {drafts} drafts a request, {kernels}, {threads} threads"
-    table = rich.table.Table(title=title.format(**result), box=None, padding=(0, 1, 0, 0))
-    for name in _COLUMNS:
-        table.add_column(name, justify="left" if name in ("Logits", "Options") else "right")
-    for case in result["cases"]:
-        table.add_row(*(cell.format(**case) for cell in _COLUMNS.values()))
-    return table

@@ -1,24 +1,22 @@
 """Times the Triton sampler on a CUDA device, against the usual sorting one."""
 
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from specstep.apps.bench.sampler import (
+from specstep.apps.bench.suites.sampler import (
     NUM_DRAFTS,
     OPTIONS,
-    Inputs,
     baseline_verify,
+    draw_step,
     kernel_step,
     make_inputs,
     make_logits,
 )
+from specstep.apps.bench.turns import seconds
 from specstep.ops.sampling import select_sampling_kernels
-from specstep.ops.sampling.interface import Entry, Rule, Table
-from specstep.sampler.strategy import filters_of
 
 VOCAB = 128_256
 BATCH_SIZES = (1, 8, 64)
@@ -56,20 +54,8 @@ def _host_microseconds(work: Work) -> float:
     times = []
     for _ in range(_REPEATS):
         torch.cuda.synchronize()
-        start = time.perf_counter()
-        work()
-        times.append(1e6 * (time.perf_counter() - start))
+        times.append(1e6 * seconds(work))
     return statistics.median(times)
-
-
-def _draw_step(inputs: Inputs) -> Work:
-    rows, filters = inputs.draft_logits[:, 0], filters_of(inputs.params)
-    rule = Rule.GREEDY if inputs.params.is_greedy else Rule.REJECTION
-    entries = [Entry(filters, row, rule, stream=row) for row in range(len(rows))]
-    kernels, table = select_sampling_kernels(rows.device), Table.pack(entries, rows.device)
-    key = inputs.draft_tokens[0, :1]
-    earlier = key.new_empty(len(rows), 0)
-    return lambda: kernels.draw(rows, table, key, earlier)
 
 
 def _measure(shape: str, options: str, batch: int, generator: torch.Generator) -> dict[str, Any]:
@@ -78,7 +64,8 @@ def _measure(shape: str, options: str, batch: int, generator: torch.Generator) -
     for _ in range(_INPUTS_PER_CASE):
         logits = make_logits(batch, VOCAB, shape, generator)
         inputs = make_inputs(*logits, OPTIONS[options], generator)
-        verify, draw = kernel_step(inputs), _draw_step(inputs)
+        verify = kernel_step(inputs)
+        draw = draw_step(inputs.draft_logits[:, 0], inputs.params, inputs.draft_tokens[0, :1])
         samples.append(
             {
                 "verify_host_us": _host_microseconds(verify),
@@ -94,7 +81,7 @@ def _measure(shape: str, options: str, batch: int, generator: torch.Generator) -
     return {"logits": shape, "options": options, "batch": batch, **rounded}
 
 
-def run() -> dict[str, Any]:
+def measure() -> dict[str, Any]:
     """Times rejection sampling of `NUM_DRAFTS` drafts a request, with their float32 logits.
 
     Returns:

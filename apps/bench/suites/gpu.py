@@ -3,23 +3,24 @@
 Random models do not agree, so a step's time is measured and each speed-up is only projected.
 """
 
-import argparse
 import json
 import statistics
-import time
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import torch
-import triton
-import triton.testing
 
 from specstep import LlmRequest, SamplingParams, __version__
-from specstep.apps.bench import gpu_sampler
+from specstep.apps.bench.figures import tabulate
+from specstep.apps.bench.report import to_text
+from specstep.apps.bench.suites import gpu_sampler
+from specstep.apps.bench.turns import seconds
 from specstep.drafter import ModelDrafter
 from specstep.executor import PyExecutor
 from specstep.models.batching import Span, flatten_spans
@@ -49,13 +50,13 @@ _CACHE_TOKENS = 49152
 _WARM_UP, _REPEATS = 5, 30
 
 
+def _rated_gb_per_s() -> float:
+    return import_module("triton.testing").get_dram_gbps()  # Only Linux has Triton.
+
+
 def _wall_ms(step: Callable[[], object]) -> float:
     """Returns the median time of a call that waits for its own device work."""
-    times = []
-    for _ in range(_WARM_UP + _REPEATS):
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
+    times = [seconds(step) for _ in range(_WARM_UP + _REPEATS)]
     return 1e3 * statistics.median(times[_WARM_UP:])
 
 
@@ -82,7 +83,7 @@ def _pass_ms(engine: NativeEngine, requests: list[LlmRequest], rows: int) -> flo
 
 
 @contextmanager
-def _generating(
+def generating(
     target: NativeEngine, draft: NativeEngine | None, batch: int, prompt_len: int
 ) -> Iterator[tuple[PyExecutor, list[LlmRequest]]]:
     """Gives an executor whose requests have all just had their first token."""
@@ -117,13 +118,13 @@ def _bytes_read(engine: NativeEngine) -> int:
 
 def measure_plain(target: NativeEngine, batch: int, prompt_len: int) -> dict[str, float]:
     """Times whole steps without a draft, against the card's rated memory bandwidth."""
-    with _generating(target, None, batch, prompt_len) as (executor, requests):
+    with generating(target, None, batch, prompt_len) as (executor, requests):
         num_bytes, step_ms = _bytes_read(target), _wall_ms(executor.step)
         return {
             "step_ms": step_ms,
             "pass_ms": _pass_ms(target, requests, 1),
             "tokens_per_s": 1e3 * batch / step_ms,
-            "bandwidth_share": num_bytes / step_ms / 1e6 / triton.testing.get_dram_gbps(),
+            "bandwidth_share": num_bytes / step_ms / 1e6 / _rated_gb_per_s(),
         }
 
 
@@ -131,7 +132,7 @@ def measure_speculative(
     target: NativeEngine, draft: NativeEngine, batch: int, prompt_len: int
 ) -> dict[str, float]:
     """Times whole speculative steps, against the device time of their passes alone."""
-    with _generating(target, draft, batch, prompt_len) as (executor, requests):
+    with generating(target, draft, batch, prompt_len) as (executor, requests):
         step_ms = _wall_ms(executor.step)
         draft_ms, verify_ms = (
             _pass_ms(draft, requests, 1),
@@ -170,13 +171,13 @@ def measure_prefill(target: NativeEngine, prompt_len: int = 2048) -> dict[str, f
     """Times one prompt, from its arrival to its first token."""
 
     def prefill() -> None:
-        with _generating(target, None, 1, prompt_len):
+        with generating(target, None, 1, prompt_len):
             pass
 
     return {"prompt_len": prompt_len, "first_token_ms": _wall_ms(prefill)}
 
 
-def run() -> dict[str, Any]:
+def measure() -> dict[str, Any]:
     """Runs the whole benchmark, which needs about 36 GB of GPU memory."""
     options = EngineOptions(device=torch.device("cuda"), kv_cache_tokens=_CACHE_TOKENS)
     target = random_engine(TARGET, options)
@@ -184,16 +185,16 @@ def run() -> dict[str, Any]:
     return {
         "version": FORMAT_VERSION,
         "device": torch.cuda.get_device_name(),
-        "rated_bandwidth_gb_per_s": triton.testing.get_dram_gbps(),
+        "rated_bandwidth_gb_per_s": _rated_gb_per_s(),
         "specstep": __version__,
         "torch": torch.__version__,
-        "triton": triton.__version__,
+        "triton": import_module("triton").__version__,
         "models": "random bfloat16 weights in the shapes of Llama-3.1-8B and Llama-3.2-1B",
         "draft_len": DRAFT_LEN,
         "decoding": [measure_case(target, draft, *case) for case in CASES],
         "prefill": measure_prefill(target),
         "kernels": target.decoder.backend.name,
-        "sampler": gpu_sampler.run(),
+        "sampler": gpu_sampler.measure(),
     }
 
 
@@ -204,15 +205,11 @@ def count_tests(junit_file: Path) -> dict[str, int]:
 
 
 def main() -> None:
-    """Writes the benchmark's results to a JSON file."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path, help="the JSON file to write")
-    parser.add_argument("--tests", type=Path, help="a JUnit report whose totals to include")
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("torch sees no CUDA device")
-    tests = {"tests": count_tests(args.tests)} if args.tests else {}
-    args.output.write_text(json.dumps(run() | tests, indent=2) + "\n")
+    """Writes the figures, with the tests' totals, where `specstep bench` may lack its packages."""
+    output, junit_file = map(Path, sys.argv[1:])
+    figures = measure() | {"tests": count_tests(junit_file)}
+    output.write_text(json.dumps(figures, indent=2) + "\n")
+    print(to_text(tabulate("gpu", figures)))
 
 
 if __name__ == "__main__":

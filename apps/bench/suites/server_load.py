@@ -4,13 +4,13 @@ import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import torch
+import httpx
 
-from specstep.apps.bench.server_process import ServerProcess, events
+from specstep.apps.bench.engines.server import ServerProcess
 
 _ROUNDS = 4
 _DROPPED_ONE_IN = 10
@@ -49,7 +49,7 @@ def run_load(server: ServerProcess, num_requests: int, num_clients: int) -> dict
                 outcomes[outcome] += 1
                 if outcome == "200" and "seed" in _request(number)[1]:
                     answers[number] = answer
-            memory.append(server.process.memory_info().rss / 2**20)
+            memory.append(server.process.memory_info().rss // 2**20)
     seconds, pages_back = time.perf_counter() - start, server.becomes_idle()
     return {
         "requests": num_requests,
@@ -61,33 +61,6 @@ def run_load(server: ServerProcess, num_requests: int, num_clients: int) -> dict
         "seeded": len(answers),
         "seeded_differ": sum(_ask(server, n)[1] != answer for n, answer in answers.items()),
     }
-
-
-def write_tiny_pair(folder: Path) -> tuple[Path, Path]:
-    """Writes a random Llama over bytes, and a noisy copy of it to draft with."""
-    import tokenizers
-    import transformers
-
-    symbols = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "</s>"]
-    model = tokenizers.models.BPE({symbol: i for i, symbol in enumerate(symbols)}, [])
-    backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
-    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
-    shape: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
-    shape |= {"num_attention_heads": 4, "initializer_range": 0.2, "eos_token_id": len(symbols) - 1}
-    paths = folder / "target", folder / "draft"
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.manual_seed(0)
-        config = transformers.LlamaConfig(vocab_size=len(symbols), **shape)
-        llama = transformers.LlamaForCausalLM(config)
-        for path in paths:
-            llama.save_pretrained(path)
-            tokenizer.save_pretrained(path)
-            for weight in llama.parameters():
-                weight.add_(torch.randn_like(weight), alpha=0.005)
-    return paths
 
 
 def _request(number: int) -> tuple[str, dict[str, Any]]:
@@ -111,7 +84,7 @@ def _ask(server: ServerProcess, number: int) -> tuple[str, dict[int, list[int]]]
             _drop(server, path, body | {"max_tokens": 1000, "ignore_eos": True})
             return "dropped", tokens
         status, answer = server.call(path, body)
-    except OSError as error:
+    except httpx.TransportError as error:
         return type(error).__name__, tokens
     for chunk in answer if isinstance(answer, list) else [answer]:
         if "error" in chunk:
@@ -122,9 +95,10 @@ def _ask(server: ServerProcess, number: int) -> tuple[str, dict[int, list[int]]]
 
 
 def _drop(server: ServerProcess, path: str, body: dict[str, Any]) -> None:
-    with server.send(path, body) as connection:
-        if body["stream"]:
-            with connection.getresponse() as response:
-                next(events(response))
-        else:
-            time.sleep(0.05)
+    """Hangs up at a stream's first event, or a moment after asking for a whole answer."""
+    if body["stream"]:
+        with server.stream(path, body) as response:
+            next(response.iter_bytes())
+    else:
+        with suppress(httpx.ReadTimeout), server.stream(path, body, patience=0.05):
+            pass
