@@ -58,5 +58,4 @@ def _texts(run: Run) -> list[list[int]]:
 
 
 def _logits(run: Run, precision: str, texts: list[list[int]]) -> list[Tensor]:
-    spec = run.own(precision)
-    return [torch.from_numpy(run.call(spec, OwnEngine.score, tokens)) for tokens in texts]
+    return [torch.from_numpy(run.call(run.own(precision), OwnEngine.score, t)) for t in texts]

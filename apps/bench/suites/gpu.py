@@ -8,7 +8,6 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -116,55 +115,27 @@ def _bytes_read(engine: NativeEngine) -> int:
     return engine.weight_bytes - (unread.nbytes if unread else 0) + engine.cache_bytes_in_use
 
 
-def measure_plain(target: NativeEngine, batch: int, prompt_len: int) -> dict[str, float]:
-    """Times whole steps without a draft, against the card's rated memory bandwidth."""
-    with generating(target, None, batch, prompt_len) as (executor, requests):
-        num_bytes, step_ms = _bytes_read(target), _wall_ms(executor.step)
-        return {
-            "step_ms": step_ms,
-            "pass_ms": _pass_ms(target, requests, 1),
-            "tokens_per_s": 1e3 * batch / step_ms,
-            "bandwidth_share": num_bytes / step_ms / 1e6 / _rated_gb_per_s(),
-        }
-
-
-def measure_speculative(
-    target: NativeEngine, draft: NativeEngine, batch: int, prompt_len: int
-) -> dict[str, float]:
-    """Times whole speculative steps, against the device time of their passes alone."""
-    with generating(target, draft, batch, prompt_len) as (executor, requests):
-        step_ms = _wall_ms(executor.step)
-        draft_ms, verify_ms = (
-            _pass_ms(draft, requests, 1),
-            _pass_ms(target, requests, 1 + DRAFT_LEN),
-        )
-        return {
-            "step_ms": step_ms,
-            "draft_pass_ms": draft_ms,
-            "verify_pass_ms": verify_ms,
-            "step_over_passes": step_ms / (DRAFT_LEN * draft_ms + verify_ms),
-        }
-
-
-def projected_speedup(plain_ms: float, speculative_ms: float, acceptance: float) -> float:
-    """Gives the speed-up if each draft were accepted with the same, independent probability."""
-    return sum(acceptance**kept for kept in range(DRAFT_LEN + 1)) * plain_ms / speculative_ms
-
-
 def measure_case(
     target: NativeEngine, draft: NativeEngine, batch: int, prompt_len: int
 ) -> dict[str, Any]:
-    """Times plain and speculative decoding at one batch size and prompt length."""
-    plain = measure_plain(target, batch, prompt_len)
-    speculative = measure_speculative(target, draft, batch, prompt_len)
-    project = partial(projected_speedup, plain["step_ms"], speculative["step_ms"])
-    return {
-        "batch": batch,
-        "prompt_len": prompt_len,
-        "plain": plain,
-        "speculative": speculative,
-        "projected_speedup_by_acceptance": {str(rate): project(rate) for rate in ACCEPTANCE_RATES},
+    """Times whole steps, plain and speculative, and the device time of their passes alone."""
+    with generating(target, None, batch, prompt_len) as (executor, requests):
+        num_bytes, plain_ms = _bytes_read(target), _wall_ms(executor.step)
+        plain = {"step_ms": plain_ms, "pass_ms": _pass_ms(target, requests, 1)}
+    plain["tokens_per_s"] = 1e3 * batch / plain_ms
+    plain["bandwidth_share"] = num_bytes / plain_ms / 1e6 / _rated_gb_per_s()
+    with generating(target, draft, batch, prompt_len) as (executor, requests):
+        step_ms, draft_ms = _wall_ms(executor.step), _pass_ms(draft, requests, 1)
+        verify_ms = _pass_ms(target, requests, 1 + DRAFT_LEN)
+    speculative = {"step_ms": step_ms, "draft_pass_ms": draft_ms, "verify_pass_ms": verify_ms}
+    speculative["step_over_passes"] = step_ms / (DRAFT_LEN * draft_ms + verify_ms)
+    # As if each draft were accepted with the same, independent probability.
+    projected = {
+        str(rate): sum(rate**kept for kept in range(DRAFT_LEN + 1)) * plain_ms / step_ms
+        for rate in ACCEPTANCE_RATES
     }
+    case = {"batch": batch, "prompt_len": prompt_len, "plain": plain, "speculative": speculative}
+    return case | {"projected_speedup_by_acceptance": projected}
 
 
 def measure_prefill(target: NativeEngine, prompt_len: int = 2048) -> dict[str, float]:

@@ -66,14 +66,9 @@ def _measure(shape: str, options: str, batch: int, generator: torch.Generator) -
         inputs = make_inputs(*logits, OPTIONS[options], generator)
         verify = kernel_step(inputs)
         draw = draw_step(inputs.draft_logits[:, 0], inputs.params, inputs.draft_tokens[0, :1])
-        samples.append(
-            {
-                "verify_host_us": _host_microseconds(verify),
-                "draw_host_us": _host_microseconds(draw),
-                "verify_us": _replay_microseconds(verify),
-                "draw_us": _replay_microseconds(draw),
-            }
-        )
+        steps = {"verify": verify, "draw": draw}
+        sample = {f"{name}_host_us": _host_microseconds(step) for name, step in steps.items()}
+        samples.append(sample | {f"{n}_us": _replay_microseconds(s) for n, s in steps.items()})
     times = {name: statistics.mean(sample[name] for sample in samples) for name in samples[0]}
     times["baseline_us"] = _device_microseconds(lambda: baseline_verify(inputs, generator))
     times["speedup"] = times["baseline_us"] / times["verify_us"]

@@ -56,14 +56,7 @@ class Inputs:
 def make_logits(
     batch: int, vocab: int, shape: str, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Makes the target's and the draft's logits for `Inputs`, on the generator's device.
-
-    Args:
-        batch: The number of requests.
-        vocab: The vocabulary's size.
-        shape: `"peaked"` follows Zipf's law, and `"flat"` is standard normal.
-        generator: The source of all values.
-    """
+    """Makes both logits of `Inputs`. The shape `"peaked"` follows Zipf, and `"flat"` is normal."""
     target = torch.empty(batch, NUM_DRAFTS + 1, vocab, device=generator.device)
     if shape == "peaked":
         target.uniform_(generator=generator).clamp_(min=2**-25).log_().mul_(-_ZIPF_EXPONENT)
