@@ -8,6 +8,7 @@ import psutil
 import pytest
 import schemathesis
 
+from specstep.apps.bench.engines.base import Work
 from specstep.apps.bench.engines.process import HOST
 from specstep.apps.bench.engines.server import events
 from specstep.apps.bench.suites.server_load import run_load
@@ -191,3 +192,13 @@ def test_bodies_made_from_the_openapi_description_get_no_5xx(server, path):
 
     check()
     assert {200, 400} <= statuses
+
+
+def test_the_benchmark_counts_the_tokens_that_its_clients_were_sent(server):
+    before = server.metrics().get("generation_tokens_total", 0)
+    try:
+        timing = server.run(Work([[1, 2], [3]], max_tokens=5))
+    finally:
+        server.process.resume()
+    assert server.becomes_idle()
+    assert timing.new_tokens == server.metrics()["generation_tokens_total"] - before == 10
