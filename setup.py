@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+import zlib
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -40,13 +41,16 @@ def kernel_library(name: str, path: str) -> Extension:
     """Describes one library for one instruction set. A failed build leaves the fallback."""
     # Every library may build on the model kernels' vectors.
     headers = {file for folder in (".", "model", name) for file in (SOURCES / folder).glob("*.h")}
+    # `ops/native.py` refuses a library that was built from another header than its own.
+    checksum = zlib.crc32((SOURCES / "calls.h").read_bytes())
+    identity = [f"-DSPECSTEP_CHECKSUM={checksum}", f'-DSPECSTEP_LIBRARY="{name}_{path}"']
     return Extension(
         f"specstep.ops._{name}_{path}",
         sources=sorted(map(str, (SOURCES / name).glob("*.cpp"))),
         depends=sorted(map(str, headers)),
         include_dirs=[str(SOURCES)],
         define_macros=[("SPECSTEP_OPT_IN", None)] if (name, path) == OPT_IN_LIBRARY else [],
-        extra_compile_args=[*COMMON_FLAGS, *OPENMP, *PATH_FLAGS[path]],
+        extra_compile_args=[*COMMON_FLAGS, *OPENMP, *PATH_FLAGS[path], *identity],
         extra_link_args=OPENMP,
         py_limited_api=True,
         optional=True,
@@ -105,7 +109,11 @@ setup(
         for name, folder in FOLDERS.items()
         for package in (name, *(f"{name}.{child}" for child in find_packages(folder)))
     ],
-    package_data={"specstep": ["py.typed", "*.pyi"], "": ["*.jsonl"]},
+    package_data={
+        "specstep": ["py.typed", "*.pyi"],
+        "specstep.ops": ["csrc/calls.h"],
+        "": ["*.jsonl"],
+    },
     include_package_data=False,
     ext_modules=kernel_libraries(),
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

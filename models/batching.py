@@ -98,11 +98,13 @@ def flatten_spans(
         page_table.frombytes(bytes(page_table.itemsize * (table_width - len(span.pages))))
         max_rows = max(max_rows, rows + len(span.side_rows))
 
-    arrays = (token_ids, logit_rows, unseen_rows, positions, row_starts, page_table)
-    ids, wanted, slots, at, starts, table = to_device(arrays, device)
+    arrays = [token_ids, logit_rows, positions, row_starts, page_table]
+    if unseen:
+        arrays.append(unseen_rows)
+    ids, wanted, at, starts, table, *slots = to_device(arrays, device)
     if unseen:
         # The host cannot check these ids, so keep them inside the embedding.
-        ids.index_copy_(0, slots, torch.cat(unseen).long().clamp_(0, vocab_size - 1))
+        ids.index_copy_(0, slots[0], torch.cat(unseen).long().clamp_(0, vocab_size - 1))
     return ids, RaggedBatch(at, starts, table.view(-1, table_width), max_rows), wanted
 
 

@@ -1,6 +1,6 @@
 """The one native decoder: Llama, of which Mistral, Qwen2 and Qwen3 are small variations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
@@ -47,12 +47,9 @@ class Decoder:
             )
             for layer, window in zip(weights.layers, architecture.windows, strict=True)
         ]
-        *early, self._last_layer = zip(weights.layers, caches, specs, strict=True)
-        self._attend = partial(_attend, backend, communicator, weights.heads.queries.widths)
-        layers, width = partial(_run_layers, self._attend, early), weights.embedding.num_inputs
-        self._run_early_layers = (
-            record_layers(backend, communicator, layers, width) if early else layers
-        )
+        layers = list(zip(weights.layers, caches, specs, strict=True))
+        run = partial(_run_layers, backend, communicator, weights.heads.queries.widths, layers)
+        self._run_layers = record_layers(backend, communicator, run, weights.embedding.num_inputs)
 
     def hidden_states(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
         """Runs and caches a batch.
@@ -65,50 +62,32 @@ class Decoder:
         Returns:
             `[wanted, hidden]` float32, the input of the final norm.
         """
-        x = self.weights.embedding.look_up(token_ids)
-        x = self._run_early_layers(x, batch)
-
-        # Once the last layer has cached them, the other rows are of no more use.
-        layer, cache, spec = self._last_layer
-        attended = self._attend(layer, x, cache, batch, spec).index_select(0, logit_rows)
-        x = x.index_select(0, logit_rows)
-        return _finish_layer(layer, x, attended) if len(x) else x
+        return self._run_layers(self.weights.embedding.look_up(token_ids), batch, logit_rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Turns `[rows, hidden]` from `hidden_states` into `[rows, vocab]` float32."""
         return self.weights.head.apply(hidden, self.weights.final_norm)
 
 
-# These are no methods: a recording that held the decoder would keep it alive in a cycle.
+# This is no method: a recording that held the decoder would keep it alive in a cycle.
 def _run_layers(
-    attend: Callable[..., Tensor],
-    layers: Sequence[tuple[LayerWeights, KvPages, AttentionSpec]],
-    x: Tensor,
-    batch: RaggedBatch,
-) -> Tensor:
-    for layer, cache, spec in layers:
-        x = _finish_layer(layer, x, attend(layer, x, cache, batch, spec))
-    return x
-
-
-def _attend(
     backend: Backend,
     communicator: Communicator,
     widths: Sequence[int],
-    layer: LayerWeights,
+    layers: Sequence[tuple[LayerWeights, KvPages, AttentionSpec]],
     x: Tensor,
-    cache: KvPages,
     batch: RaggedBatch,
-    spec: AttentionSpec,
+    wanted: Tensor,
 ) -> Tensor:
-    if layer.qkv is None:
-        attended = x.new_empty((len(x), 0))
-    else:
-        qkv = backend.linear(x, layer.qkv, norm=layer.attention_norm)
-        attended = backend.attention(qkv, cache, batch, spec)
-    return communicator.gather_columns(attended, widths)
-
-
-def _finish_layer(layer: LayerWeights, x: Tensor, attended: Tensor) -> Tensor:
-    x = layer.output.apply(attended, residual=x)
-    return layer.down.apply(layer.gate_up.apply(x, layer.mlp_norm), residual=x)
+    for number, (layer, cache, spec) in enumerate(layers, start=1):
+        if layer.qkv is None:
+            attended = x.new_empty((len(x), 0))
+        else:
+            qkv = backend.linear(x, layer.qkv, norm=layer.attention_norm)
+            attended = backend.attention(qkv, cache, batch, spec)
+        attended = communicator.gather_columns(attended, widths)
+        if number == len(layers):  # Once it has cached them, the other rows are of no more use.
+            x, attended = backend.select_rows(x, wanted), backend.select_rows(attended, wanted)
+        x = layer.output.apply(attended, residual=x)
+        x = layer.down.apply(layer.gate_up.apply(x, layer.mlp_norm), residual=x)
+    return x

@@ -1,6 +1,6 @@
 """The operations that a model is written in, and that each device implements."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
@@ -89,6 +89,10 @@ class KvPages:
     page_size: int
 
 
+# Maps `[rows, inputs]` float32, its batch and `[wanted]` int64 row numbers to new activations.
+Layers: TypeAlias = Callable[[Tensor, RaggedBatch, Tensor], Tensor]
+
+
 class PackedWeight(Protocol):
     """A matrix in a backend's own layout."""
 
@@ -160,6 +164,10 @@ class Backend(Protocol):
         Returns:
             `[rows, inputs]` float32.
         """
+
+    def select_rows(self, x: Tensor, wanted: Tensor) -> Tensor:
+        """Copies the `[wanted]` int64 rows of `[rows, width]` float32, as a step of a recording."""
+        return x.index_select(0, wanted)
 
     def attention(
         self, qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSpec

@@ -1,15 +1,22 @@
-"""Finds the C++ libraries and chooses the instruction set they run on."""
+"""Binds the C++ libraries to `csrc/calls.h`, and chooses the instruction set they run on."""
 
-import ctypes
 import functools
 import importlib.util
 import os
 import warnings
+import zlib
+from pathlib import Path
+from typing import Any, TypeAlias
 
-import torch  # noqa: F401  Loaded first, so that the kernels share its OpenMP runtime.
+import torch  # Loaded first, so that the kernels share its OpenMP runtime.
 
 from specstep.core.errors import SpecstepError
 
+Library: TypeAlias = Any  # The header's functions, as attributes. A call releases the GIL.
+CData: TypeAlias = Any  # A C pointer or struct, or a struct's fields by name.
+
+HEADER = Path(__file__).with_name("csrc") / "calls.h"
+FLOAT_TYPES = {torch.float32: "kFloat32", torch.bfloat16: "kBfloat16", torch.float16: "kFloat16"}
 PATH_VARIABLE = "SPECSTEP_CPU_PATH"
 REFERENCE = "reference"
 _OMP_PAUSE_SOFT = 1
@@ -19,13 +26,42 @@ OPT_IN_PATHS = ("avx512_bf16", "amx")
 
 
 @functools.cache
-def _open(name: str, path: str) -> ctypes.CDLL | None:
+def ffi() -> Any:
+    """Returns the `cffi.FFI` of the header, which is parsed when a CPU kernel is first needed."""
+    import cffi
+
+    parsed = cffi.FFI()
+    parsed.cdef(HEADER.read_text() + "int omp_pause_resource_all(int kind);")
+    return parsed
+
+
+@functools.cache
+def constant(enum: str, name: str) -> int:
+    """Returns a value of one of the header's enums."""
+    return ffi().typeof(enum).relements[name]
+
+
+def pointer(tensor: torch.Tensor) -> CData:
+    """Points to a tensor's first element, without keeping it alive."""
+    return ffi().cast("void *", tensor.data_ptr())
+
+
+@functools.cache
+def _open(name: str, path: str) -> Library | None:
     spec = importlib.util.find_spec(f"specstep.ops._{name}_{path}")
-    try:
-        return ctypes.CDLL(spec.origin) if spec else None
-    except OSError as error:  # It was built where there was another OpenMP or C++ runtime.
-        warnings.warn(f"specstep cannot load a kernel: {error}", RuntimeWarning, stacklevel=2)
+    if spec is None:
         return None
+    try:
+        library = ffi().dlopen(spec.origin)
+    except OSError as error:  # It was built where there was another OpenMP or C++ runtime.
+        problem = str(error)
+    else:
+        checksum = getattr(library, "header_checksum", None)
+        if checksum and checksum() == zlib.crc32(HEADER.read_bytes()):
+            return library
+        problem = f"{spec.origin} was built from another {HEADER.name}; reinstall specstep"
+    warnings.warn(f"specstep cannot load a kernel: {problem}", RuntimeWarning, stacklevel=2)
+    return None
 
 
 def _can_run(path: str) -> bool:
@@ -73,11 +109,11 @@ def release_threads() -> None:
         pause(_OMP_PAUSE_SOFT)
 
 
-def load_library(name: str, path: str | None = None) -> ctypes.CDLL | None:
+def load_library(name: str, path: str | None = None) -> Library | None:
     """Opens the fastest build of a kernel library that a path allows.
 
     Args:
-        name: `"model"` or `"sampling"`.
+        name: `"model"`, `"sampling"` or `"gather"`.
         path: One of `available_paths()`; `current_path()` by default.
 
     Returns:

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from specstep.ops.backend import (
     AttentionSpec,
+    Backend,
     KvPages,
     PackedWeight,
     Quantization,
@@ -71,7 +72,7 @@ def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:
     return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
 
 
-class ReferenceBackend:
+class ReferenceBackend(Backend):
     """A `Backend` on PyTorch's own operations, whose rounding may change with the batch."""
 
     name = "reference"

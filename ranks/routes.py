@@ -6,11 +6,11 @@ import torch
 
 from specstep.core.errors import RankError
 from specstep.core.validation import check_choice
-from specstep.ops.backend import Backend
+from specstep.ops.backend import Backend, Layers
 from specstep.ops.cpu import CpuBackend
 from specstep.ranks.communicator import Communicator
 from specstep.ranks.group import RankGroup
-from specstep.ranks.shared_memory import Layers, SharedColumns
+from specstep.ranks.shared_memory import SharedColumns
 
 ROUTE_VARIABLE = "SPECSTEP_RANK_ROUTE"
 

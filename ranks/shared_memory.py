@@ -1,58 +1,41 @@
 """Carries activations between the CPU ranks of one host through memory that they share."""
 
 import contextlib
-import ctypes
 import mmap
 import os
 import secrets
-from collections.abc import Callable, Sequence
-from ctypes import c_int64, c_void_p
+from collections.abc import Sequence
 from functools import partial
-from struct import pack
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from specstep.ops.backend import RaggedBatch
+from specstep.ops.backend import Layers, RaggedBatch
 from specstep.ops.cpu import CpuBackend
-from specstep.ops.cpu.replay import GATHER, RecordedCall
-from specstep.ops.native import load_library
+from specstep.ops.cpu.replay import RecordedCall
+from specstep.ops.native import CData, Library, ffi, load_library, pointer
 from specstep.ranks.group import RankGroup
 
-Layers: TypeAlias = Callable[[Tensor, RaggedBatch], Tensor]
-
 _FOLDER = "/dev/shm"
-
-
-class _Layout(ctypes.Structure):
-    _fields_ = (
-        ("outboxes", c_void_p),
-        ("widths", ctypes.POINTER(c_int64)),
-        ("rank", c_int64),
-        ("size", c_int64),
-        ("spin_microseconds", c_int64),
-    )
 
 
 class _Plan(NamedTuple):
     """What is worked out once for each way of sharing columns."""
 
-    address: int
+    native: CData
     total_width: int
     max_rows: int
-    layout: _Layout
+    owned: CData
 
 
 class SharedColumns:
     """`Communicator.gather_columns` in one native call, which a pass makes four times a layer."""
 
-    def __init__(self, group: RankGroup, library: ctypes.CDLL, memory: mmap.mmap) -> None:
-        self._group, self._memory = group, memory
+    def __init__(self, group: RankGroup, library: Library, memory: mmap.mmap) -> None:
+        self._group, self._outboxes = group, ffi().from_buffer(memory)
         self._slot_floats: int = library.slot_floats()
         self._gather = library.gather
-        self._gather.argtypes = (c_void_p, c_int64, c_void_p, c_int64, c_void_p)
-        self._gather.restype = c_int64
         self._plans: dict[tuple[int, ...], _Plan] = {}
         self._recorder: CpuBackend | None = None
         self._recorded_max_rows = 0
@@ -79,18 +62,17 @@ class SharedColumns:
     def __call__(self, part: Tensor, widths: Sequence[int]) -> Tensor:
         """Joins each rank's `[rows, widths[rank]]` float32 into `[rows, sum(widths)]`."""
         widths = tuple(widths)
-        address, total_width, max_rows, _ = self._plans.get(widths) or self._plan(widths)
+        plan, total_width, max_rows, _ = self._plans.get(widths) or self._plan(widths)
         rows, width = part.shape
         if rows > max_rows:
             return self._group.gather_over_link(part, widths)
         assert part.is_cpu and part.dtype is torch.float32 and width == widths[self._group.rank]
         part, whole = part.contiguous(), part.new_empty((rows, total_width))
-        if self._gather(address, 1, part.data_ptr(), rows, whole.data_ptr()):
-            self._finish(address, whole)
+        if self._gather(plan, True, pointer(part), rows, pointer(whole)):
+            self._finish(plan, pointer(whole), rows)
         if self._recorder:
-            fixed = pack("2P", ctypes.cast(self._gather, c_void_p).value, address)
-            finish = partial(self._finish, address)
-            self._recorder.note(RecordedCall(GATHER, fixed, finish, part, None, whole))
+            fields, finish = {"plan": plan, "gather": self._gather}, partial(self._finish, plan)
+            self._recorder.note(RecordedCall("kGather", fields, finish, part, None, whole))
             self._recorded_max_rows = min(self._recorded_max_rows, max_rows)
         return whole
 
@@ -108,13 +90,18 @@ class SharedColumns:
         finally:
             self._recorder = None
         max_rows = self._recorded_max_rows
-        return lambda x, batch: (replay if len(x) <= max_rows else layers)(x, batch)
 
-    def _finish(self, address: int, whole: Tensor) -> None:
+        def run(x: Tensor, batch: RaggedBatch, wanted: Tensor) -> Tensor:
+            fits = max(x.shape[0], wanted.shape[0]) <= max_rows
+            return (replay if fits else layers)(x, batch, wanted)
+
+        return run
+
+    def _finish(self, plan: CData, whole: CData, rows: int) -> None:
         """Waits for the ranks that are late, with an ear for one that has failed instead."""
 
         def look() -> int:
-            return self._gather(address, 0, None, len(whole), whole.data_ptr())
+            return self._gather(plan, False, ffi().NULL, rows, whole)
 
         def has_come() -> bool:
             return look() != status
@@ -126,11 +113,11 @@ class SharedColumns:
 
     def _plan(self, widths: tuple[int, ...]) -> _Plan:
         assert len(widths) == self._group.size
-        outboxes = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        rank, spin = self._group.rank, int(self._group.spin_seconds * 1e6)
-        layout = _Layout(outboxes, (c_int64 * len(widths))(*widths), rank, len(widths), spin)
-        max_rows = self._slot_floats // max(*widths, 1)
-        self._plans[widths] = _Plan(ctypes.addressof(layout), sum(widths), max_rows, layout)
+        shares = ffi().new("int64_t[]", widths)
+        plan = ffi().new("GatherPlan *", {"outboxes": self._outboxes, "widths": shares})
+        plan.rank, plan.size = self._group.rank, self._group.size
+        plan.spin_microseconds = int(self._group.spin_seconds * 1e6)
+        self._plans[widths] = _Plan(plan, sum(widths), self._slot_floats // max(*widths, 1), shares)
         return self._plans[widths]
 
 

@@ -1,9 +1,7 @@
-"""The model operations on the C++ kernels in `csrc/model`."""
+"""The `Backend` that calls the C++ model kernels."""
 
-import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from struct import Struct, pack
 
 import torch
 from torch import Tensor, float32, get_num_threads
@@ -12,41 +10,38 @@ from specstep.core.errors import SpecstepError
 from specstep.ops import native
 from specstep.ops.backend import (
     AttentionSpec,
+    Backend,
     KvPages,
+    Layers,
     PackedWeight,
     Quantization,
     RaggedBatch,
     RmsNorm,
 )
-from specstep.ops.cpu import calls as cpu_calls
-from specstep.ops.cpu.calls import FLOAT_CODES, check_tensor, dense_rows
+from specstep.ops.cpu import calls
+from specstep.ops.cpu.calls import check_tensor
 from specstep.ops.cpu.memory import Arena
-from specstep.ops.cpu.replay import ATTENTION, LINEAR, RecordedCall, Replay
+from specstep.ops.cpu.replay import RecordedCall, Replay
+from specstep.ops.native import FLOAT_TYPES, CData, constant, ffi, pointer
 
-# What follows the shared members in `LinearCall` and `AttentionCall`.
-_linear_fields = Struct("3P2q").pack
-_attention_fields = Struct("2Pq").pack
 _CPU = torch.device("cpu")
 # The weights that an opt-in path has kernels of its own for, and the C++ `Dtype` that picks those.
-_OPT_IN_CODES = {
-    ("avx512_bf16", FLOAT_CODES[torch.bfloat16]): 4,
-    ("amx", FLOAT_CODES[torch.bfloat16]): 5,
-    ("amx", cpu_calls.INT8_CODE): 6,
+_OPT_IN_TYPES = {
+    ("avx512_bf16", "kBfloat16"): "kPairs",
+    ("amx", "kBfloat16"): "kAmxPairs",
+    ("amx", "kInt8"): "kAmxInt8",
 }
 
 
 @dataclass(frozen=True, slots=True)
 class _Weight:
-    matrix: bytes  # The C++ `Matrix`.
-    inputs: int
-    outputs: int
-    gated: bool
+    matrix: CData
     nbytes: int
     path: str  # Each has its own layout.
     owned: object
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     """A `Backend` on one instruction-set path.
 
     Attributes:
@@ -62,7 +57,6 @@ class CpuBackend:
         if library is None:
             raise SpecstepError(f"there are no C++ model kernels for the path {self.path!r}")
         self._library = library
-        self._library.packed_bytes.restype = ctypes.c_int64
         if self.path == "amx" and not library.allow_amx():
             raise SpecstepError(
                 f"Linux refuses this process the use of AMX; set {native.PATH_VARIABLE} to "
@@ -74,6 +68,7 @@ class CpuBackend:
             self.name = f"cpu-{self.path}"
         self._arena = Arena()
         self._recording: list[RecordedCall] | None = None
+        self._recorded_wanted = torch.empty(0, dtype=torch.int64, device=_CPU)
 
     def pack(
         self,
@@ -88,21 +83,27 @@ class CpuBackend:
             raise ValueError(f'quantization must be "int8" or None, not {quantization!r}')
         parts = _packable(parts, gated)
         stacked = torch.cat([_row_addresses(part) for part in parts])
-        inputs, outputs = parts[0].shape[1], len(stacked) // 2 if gated else len(stacked)
         if bias is not None:
             bias = bias.detach().to(_CPU, float32, copy=True).contiguous()
             check_tensor("bias", bias, float32, len(stacked))
 
-        source_code = FLOAT_CODES[parts[0].dtype]
-        code = cpu_calls.INT8_CODE if quantization else source_code
-        code = _OPT_IN_CODES.get((self.path, code), code)
-        bias_address = 0 if bias is None else bias.data_ptr()
-        shape = pack("P5q", bias_address, code, inputs, outputs, gated, native.prefers_one_stream())
-        nbytes = self._library.packed_bytes(pack("P", 0) + shape)
+        source = FLOAT_TYPES[parts[0].dtype]
+        stored = "kInt8" if quantization else source
+        matrix = calls.new_struct(
+            "Matrix",
+            bias=ffi().NULL if bias is None else pointer(bias),
+            dtype=constant("Dtype", _OPT_IN_TYPES.get((self.path, stored), stored)),
+            inputs=parts[0].shape[1],
+            outputs=len(stacked) // 2 if gated else len(stacked),
+            gated=gated,
+            interleaved=native.prefers_one_stream(),
+        )
+        nbytes = self._library.packed_bytes([matrix])
         memory = self._arena.allocate(nbytes)
-        matrix = pack("P", memory.address) + shape
-        self._library.pack(matrix + pack("P2q", stacked.data_ptr(), source_code, get_num_threads()))
-        return _Weight(matrix, inputs, outputs, gated, nbytes, self.path, (memory, bias))
+        matrix.data = memory.start
+        rows = {"stacked": pointer(stacked), "source_dtype": constant("Dtype", source)}
+        self._library.pack([{"matrix": matrix, **rows}], get_num_threads())
+        return _Weight(matrix, nbytes, self.path, (memory, bias))
 
     def linear(
         self,
@@ -113,81 +114,88 @@ class CpuBackend:
         residual: Tensor | None = None,
     ) -> Tensor:
         """See `Backend.linear`."""
-        weight = self._own(weight)
-        x = dense_rows("x", x, None, weight.inputs)
-        rows, outputs, added = x.shape[0], weight.outputs, 0
+        matrix, x = self._matrix(weight), x.contiguous()
+        rows, inputs = check_tensor("x", x, float32, None, matrix.inputs)
+        fixed = {"matrix": matrix, "norm": calls.encode_norm(norm, inputs)}
+        out = x.new_empty((rows, matrix.outputs))
+        call = {**fixed, "x": pointer(x), "out": pointer(out), "rows": rows}
         if residual is not None:
-            residual = dense_rows("residual", residual, rows, outputs)
-            added = residual.data_ptr()
-        out = x.new_empty((rows, outputs))
-        fields = _linear_fields(x.data_ptr(), added, out.data_ptr(), rows, get_num_threads())
-        fixed = weight.matrix + cpu_calls.norm_bytes(norm, weight.inputs)
-        self._library.linear(fixed + fields)
+            residual = residual.contiguous()
+            check_tensor("residual", residual, float32, rows, matrix.outputs)
+            call["residual"] = pointer(residual)
+        self._library.linear([call], get_num_threads())
         if self._recording is not None:
-            self._recording.append(RecordedCall(LINEAR, fixed, (weight, norm), x, residual, out))
+            self.note(RecordedCall("kLinear", fixed, (weight, norm), x, residual, out))
         return out
 
     def embed(self, weight: PackedWeight, token_ids: Tensor) -> Tensor:
         """See `Backend.embed`."""
-        weight = self._own(weight)
-        if weight.gated:
+        matrix, ids = self._matrix(weight), token_ids.contiguous()
+        if matrix.gated:
             raise ValueError("a gated layer cannot serve as an embedding")
-        token_ids = token_ids.contiguous()
-        check_tensor("token_ids", token_ids, torch.int64, None)
-        rows = token_ids.shape[0]
-        out = token_ids.new_empty((rows, weight.inputs), dtype=float32)
-        fields = pack("2P2q", token_ids.data_ptr(), out.data_ptr(), rows, get_num_threads())
-        if self._library.embed(weight.matrix + fields):
-            raise ValueError(f"token ids must lie between 0 and {weight.outputs - 1}")
+        (rows,) = check_tensor("token_ids", ids, torch.int64, None)
+        out = ids.new_empty((rows, matrix.inputs), dtype=float32)
+        call = {"matrix": matrix, "token_ids": pointer(ids), "out": pointer(out), "rows": rows}
+        if self._library.embed([call], get_num_threads()):
+            raise ValueError(f"token ids must lie between 0 and {matrix.outputs - 1}")
+        return out
+
+    def select_rows(self, x: Tensor, wanted: Tensor) -> Tensor:
+        """See `Backend.select_rows`."""
+        out = x.index_select(0, wanted)
+        if self._recording is not None:
+            if wanted is not self._recorded_wanted:
+                raise ValueError("a recorded function may only select the rows that it is given")
+            self.note(RecordedCall("kSelectRows", {}, None, x, None, out))
         return out
 
     def attention(
         self, qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSpec
     ) -> Tensor:
         """See `Backend.attention`."""
-        spec_bytes, (heads, kv_heads, head_dim), _ = cpu_calls.encode_spec(spec)
-        page_bytes, cached_heads, _ = cpu_calls.encode_pages(cache)
-        batch_bytes, (rows,), _ = cpu_calls.encode_batch(batch)
-        if cached_heads != (kv_heads, head_dim):
-            raise ValueError(
-                f"the cache holds (KV heads, head_dim) = {cached_heads}, not {kv_heads, head_dim}"
-            )
-        qkv = dense_rows("qkv", qkv, rows, (heads + 2 * kv_heads) * head_dim)
-        out = qkv.new_empty((rows, heads * head_dim))
-        fields = _attention_fields(qkv.data_ptr(), out.data_ptr(), get_num_threads())
-        fixed = spec_bytes + page_bytes
-        cpu_calls.raise_fault(self._library.attention(fixed + batch_bytes + fields))
+        (heads, _), pages = calls.encode_spec(spec), calls.encode_pages(cache)
+        held, needed = (pages.kv_heads, pages.head_dim), (heads.kv_heads, heads.head_dim)
+        if held != needed:
+            raise ValueError(f"the cache holds (KV heads, head_dim) = {held}, not {needed}")
+        rows, qkv = calls.encode_batch(batch), qkv.contiguous()
+        width = (heads.heads + 2 * heads.kv_heads) * heads.head_dim
+        check_tensor("qkv", qkv, float32, rows["rows"], width)
+        out = qkv.new_empty((rows["rows"], heads.heads * heads.head_dim))
+        call = {"spec": heads, "pages": pages, "batch": rows}
+        call |= {"qkv": pointer(qkv), "out": pointer(out)}
+        calls.raise_fault(self._library.attention([call], get_num_threads()))
         if self._recording is not None:
-            self._recording.append(RecordedCall(ATTENTION, fixed, (spec, cache), qkv, None, out))
+            fixed = {"spec": ffi().addressof(heads), "pages": ffi().addressof(pages)}
+            self.note(RecordedCall("kAttention", fixed, (spec, cache), qkv, None, out))
         return out
 
-    def record(self, layers: Callable[[Tensor, RaggedBatch], Tensor], inputs: int) -> Replay:
+    def record(self, layers: Layers, inputs: int) -> Replay:
         """Returns a faster equivalent of `layers`, which is run once here, on no rows.
 
         Args:
-            layers: Maps `[rows, inputs]` float32 and its batch to new activations, through
-                nothing but this backend's `linear` and `attention`, in the same way every time.
+            layers: Uses nothing but this backend's `linear`, `attention` and `select_rows`, in the
+                same way every time.
             inputs: The width of its input.
         """
         x = torch.empty((0, inputs), dtype=float32, device=_CPU)
         zero = x.new_zeros(1, dtype=torch.int32)
-        calls: list[RecordedCall] = []
-        self._recording = calls
+        batch = RaggedBatch(zero[:0], zero, zero.new_empty((0, 0)), max_rows=0)
+        self._recording = []
         try:
-            result = layers(x, RaggedBatch(zero[:0], zero, zero.new_empty((0, 0)), max_rows=0))
+            result = layers(x, batch, self._recorded_wanted)
+            return Replay(self._library, self._recording, x, result)
         finally:
             self._recording = None
-        return Replay(self._library, calls, x, result)
 
     def note(self, call: RecordedCall) -> None:
-        """Adds a call that was made outside this backend to the recording in progress."""
+        """Adds a call, perhaps one made outside this backend, to the recording in progress."""
         assert self._recording is not None
         self._recording.append(call)
 
-    def _own(self, weight: PackedWeight) -> _Weight:
+    def _matrix(self, weight: PackedWeight) -> CData:
         if not isinstance(weight, _Weight) or weight.path != self.path:
             raise ValueError("the weight was packed by another backend or instruction-set path")
-        return weight
+        return weight.matrix
 
 
 def _packable(parts: Sequence[Tensor], gated: bool) -> list[Tensor]:
@@ -198,7 +206,7 @@ def _packable(parts: Sequence[Tensor], gated: bool) -> list[Tensor]:
     if gated and shapes != [shapes[0]] * 2:
         raise ValueError(f"a gated layer needs two parts of one shape, not {shapes}")
     dtypes = {part.dtype for part in parts}
-    if unknown := dtypes - FLOAT_CODES.keys():
+    if unknown := dtypes - FLOAT_TYPES.keys():
         raise ValueError(f"weights must be float32, float16 or bfloat16, not {unknown.pop()}")
     dtype = dtypes.pop() if len(dtypes) == 1 else float32
     moved = [part.detach().to(_CPU, dtype) for part in parts]

@@ -1,116 +1,97 @@
-"""Checks the C++ kernels' arguments and writes them as the bytes of its structs.
+"""Checks the C++ kernels' arguments, and fills the structs of `csrc/calls.h` from them."""
 
-A call passes one `bytes` object, which costs ctypes far less than a dozen numbers would. Every
-field is eight bytes wide, so a struct's bytes are its members' bytes joined.
-"""
-
+import functools
 import weakref
-from array import array
 from bisect import bisect_left
 from collections.abc import Callable
-from functools import partial
-from struct import pack
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from specstep.ops.backend import AttentionSpec, KvPages, RaggedBatch, RmsNorm
+from specstep.ops.native import FLOAT_TYPES, CData, constant, ffi, pointer
 
-FLOAT_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-INT8_CODE = 3
-NO_NORM = pack("Pd", 0, 0.0)
-_BATCH_FAULTS = (
-    "row_starts must rise from 0 to at most the number of rows",
-    "a sequence's positions must be consecutive and not negative, with no side row beyond them",
-    "a position lies past the rotary table",
-    "a position lies past its sequence's page table",
-    "the page table names a page outside the cache",
-)
+_FAULTS = {
+    "kRowStarts": "row_starts must rise from 0 to at most the number of rows",
+    "kPositions": "a sequence's positions must be consecutive and not negative, "
+    "with no side row beyond them",
+    "kPastRotary": "a position lies past the rotary table",
+    "kPastTable": "a position lies past its sequence's page table",
+    "kPageNumber": "the page table names a page outside the cache",
+    "kWantedRow": "a wanted row lies outside the batch",
+}
 
 _Source = TypeVar("_Source")
-
-
-class Encoded(NamedTuple):
-    """A struct's bytes, the sizes that must suit the rest of a call, and memory it points to."""
-
-    data: bytes
-    sizes: tuple[int, ...]
-    owned: object = None
 
 
 class Encoder(Generic[_Source]):
     """Checks and encodes a frozen description once, for as long as that object lives."""
 
-    def __init__(self, encode: Callable[[_Source], Encoded]) -> None:
-        self._encode = encode
-        self._known: dict[int, tuple[Encoded, object]] = {}
+    def __init__(self, encode: Callable[[_Source], Any]) -> None:
+        self.uncached = encode
+        self._known: dict[int, tuple[Any, object]] = {}
 
-    def __call__(self, source: _Source) -> Encoded:
+    def __call__(self, source: _Source) -> Any:
         """Returns the encoding of `source`, whose tensors must stay where they are."""
         key = id(source)
         if key not in self._known:
             # Not a Python function, which a Ctrl-C could cut short and so leave stale pointers.
-            forget = partial(self._known.pop, key)
-            self._known[key] = self._encode(source), weakref.ref(source, forget)
+            forget = functools.partial(self._known.pop, key)
+            self._known[key] = self.uncached(source), weakref.ref(source, forget)
         return self._known[key][0]
+
+
+def new_struct(name: str, **fields: Any) -> CData:
+    """Makes one of the header's structs. Fields that are left out are zero."""
+    return ffi().new(f"{name} *", fields)[0]
 
 
 def raise_fault(fault: int) -> None:
     """Raises the error for a C++ `Fault`, if there was one."""
     if fault:
-        raise ValueError(_BATCH_FAULTS[fault - 1])
+        raise ValueError(_FAULTS[ffi().typeof("Fault").elements[fault]])
 
 
-def check_tensor(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | None) -> None:
-    """Requires a CPU tensor with a dense last dimension. `None` in `shape` allows any size."""
+def check_tensor(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | None) -> torch.Size:
+    """Requires a CPU tensor with a dense last dimension, and returns its shape.
+
+    `None` in `shape` allows any size.
+    """
     sizes = tensor.shape
-    if (
-        tensor.dtype != dtype
-        or not tensor.is_cpu
-        or len(sizes) != len(shape)
-        or any(wanted not in (None, size) for wanted, size in zip(shape, sizes, strict=True))
-    ):
-        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+    fits = tensor.dtype is dtype and tensor.is_cpu and len(sizes) == len(shape)
+    for wanted, size in zip(shape, sizes, strict=False):
+        fits = fits and (wanted is None or wanted == size)
+    if not fits:
+        expected = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(
-            f"{name} must be a [{wanted}] {dtype} CPU tensor, "
+            f"{name} must be a [{expected}] {dtype} CPU tensor, "
             f"not {list(sizes)} {tensor.dtype} on {tensor.device}"
         )
-    if sizes[-1] > 1 and tensor.stride(-1) != 1 and tensor.numel():
+    if not tensor.is_contiguous() and sizes[-1] > 1 and tensor.stride(-1) != 1:
         raise ValueError(f"{name} must be contiguous in its last dimension")
-
-
-def dense_rows(name: str, tensor: Tensor, rows: int | None, width: int) -> Tensor:
-    """Returns `[rows, width]` float32 activations, copied only if they are not contiguous."""
-    tensor = tensor.contiguous()
-    shape = tensor.shape
-    # This runs for every call, so the usual case is told apart without `check_tensor`.
-    is_usual = tensor.dtype is torch.float32 and tensor.is_cpu and len(shape) == 2
-    if not (is_usual and shape[1] == width and (rows is None or shape[0] == rows)):
-        check_tensor(name, tensor, torch.float32, rows, width)
-    return tensor
+    return sizes
 
 
 @Encoder
-def encode_norm(norm: RmsNorm) -> Encoded:
-    """Encodes `Norm`; the size is its width."""
-    check_tensor("a norm's weight", norm.weight, torch.float32, None)
-    return Encoded(pack("Pd", norm.weight.data_ptr(), norm.eps), (len(norm.weight),))
+def _encode_norm(norm: RmsNorm) -> CData:
+    (size,) = check_tensor("a norm's weight", norm.weight, torch.float32, None)
+    return new_struct("Norm", weight=pointer(norm.weight), size=size, eps=norm.eps)
 
 
-def norm_bytes(norm: RmsNorm | None, width: int) -> bytes:
-    """Encodes an optional norm of `width` features."""
+def encode_norm(norm: RmsNorm | None, width: int) -> CData:
+    """Gives the `Norm` of an optional norm of `width` features."""
     if norm is None:
-        return NO_NORM
-    data, (features,), _ = encode_norm(norm)
-    if features != width:
-        raise ValueError(f"a norm of {features} features cannot apply to {width}")
-    return data
+        return {}
+    encoded = _encode_norm(norm)
+    if encoded.size != width:
+        raise ValueError(f"a norm of {encoded.size} features cannot apply to {width}")
+    return encoded
 
 
 @Encoder
-def encode_spec(spec: AttentionSpec) -> Encoded:
-    """Encodes `Spec`; the sizes are the heads, the KV heads and the head size."""
+def encode_spec(spec: AttentionSpec) -> tuple[CData, object]:
+    """Gives a `Spec`, and the memory that it points to."""
     kv_head_of, head_dim = list(spec.kv_head_of), spec.head_dim
     if not kv_head_of or kv_head_of[0] < 0 or kv_head_of != sorted(kv_head_of):
         raise ValueError(f"kv_head_of must be head numbers in order, not {spec.kv_head_of}")
@@ -120,39 +101,62 @@ def encode_spec(spec: AttentionSpec) -> Encoded:
         raise ValueError(f"window must be positive or None, not {spec.window}")
     rotary = spec.rotary.contiguous()
     check_tensor("rotary", rotary, torch.float32, None, head_dim)
-    first_head = array("i", (bisect_left(kv_head_of, kv) for kv in range(spec.num_kv_heads + 1)))
-    sizes = spec.num_heads, spec.num_kv_heads, head_dim
-    tables = first_head.buffer_info()[0], rotary.data_ptr(), len(rotary)
-    data = pack("2P5qd", *tables, *sizes, spec.window or 0, spec.scale)
-    norms = norm_bytes(spec.q_norm, head_dim) + norm_bytes(spec.k_norm, head_dim)
-    return Encoded(data + norms, sizes, (first_head, rotary))
+    edges = [bisect_left(kv_head_of, kv_head) for kv_head in range(spec.num_kv_heads + 1)]
+    first_head = ffi().new("int32_t[]", edges)
+    encoded = new_struct(
+        "Spec",
+        first_head=first_head,
+        rotary=pointer(rotary),
+        max_positions=len(rotary),
+        heads=spec.num_heads,
+        kv_heads=spec.num_kv_heads,
+        head_dim=head_dim,
+        window=spec.window or 0,
+        scale=spec.scale,
+        q_norm=encode_norm(spec.q_norm, head_dim),
+        k_norm=encode_norm(spec.k_norm, head_dim),
+    )
+    return encoded, (first_head, rotary)
 
 
 @Encoder
-def encode_pages(cache: KvPages) -> Encoded:
-    """Encodes `Pages`; the sizes are the KV heads and the head size."""
+def encode_pages(cache: KvPages) -> CData:
+    """Gives a `Pages`."""
     keys, values, page_size = cache.keys, cache.values, cache.page_size
-    if keys.dtype not in FLOAT_CODES:
+    if keys.dtype not in FLOAT_TYPES:
         raise ValueError(f"the cache must be float32, float16 or bfloat16, not {keys.dtype}")
-    check_tensor("the cache's keys", keys, keys.dtype, None, None, None)
-    check_tensor("the cache's values", values, keys.dtype, *keys.shape)
-    count, kv_heads, page_length = keys.shape
+    count, kv_heads, length = check_tensor("the cache's keys", keys, keys.dtype, None, None, None)
+    check_tensor("the cache's values", values, keys.dtype, count, kv_heads, length)
     if keys.stride() != values.stride():
         raise ValueError("the cache's keys and values must have the same strides")
-    if page_size < 1 or page_length % page_size:
-        raise ValueError(f"page_size={page_size} does not divide pages of {page_length} numbers")
-    tensors = keys.data_ptr(), values.data_ptr(), FLOAT_CODES[keys.dtype]
-    data = pack("2P5q", *tensors, count, page_size, *keys.stride()[:2])
-    return Encoded(data, (kv_heads, page_length // page_size))
+    if page_size < 1 or length % page_size:
+        raise ValueError(f"page_size={page_size} does not divide pages of {length} numbers")
+    return new_struct(
+        "Pages",
+        keys=pointer(keys),
+        values=pointer(values),
+        dtype=constant("Dtype", FLOAT_TYPES[keys.dtype]),
+        count=count,
+        kv_heads=kv_heads,
+        head_dim=length // page_size,
+        page_size=page_size,
+        page_stride=keys.stride(0),
+        head_stride=keys.stride(1),
+    )
 
 
 @Encoder
-def encode_batch(batch: RaggedBatch) -> Encoded:
-    """Encodes `Batch`; the size is its rows. C++ checks the contents before each use."""
-    positions, starts, table = batch.positions, batch.row_starts, batch.page_table
-    check_tensor("positions", positions, torch.int32, None)
-    check_tensor("page_table", table, torch.int32, None, None)
-    check_tensor("row_starts", starts, torch.int32, table.shape[0] + 1)
-    rows = positions.shape[0]
-    tensors = positions.data_ptr(), starts.data_ptr(), table.data_ptr()
-    return Encoded(pack("3P4q", *tensors, rows, *table.shape, table.stride(0)), (rows,))
+def encode_batch(batch: RaggedBatch) -> dict[str, Any]:
+    """Gives the fields of a `Batch`. C++ checks the tensors' contents before each use."""
+    (rows,) = check_tensor("positions", batch.positions, torch.int32, None)
+    sequences, width = check_tensor("page_table", batch.page_table, torch.int32, None, None)
+    check_tensor("row_starts", batch.row_starts, torch.int32, sequences + 1)
+    return {
+        "positions": pointer(batch.positions),
+        "row_starts": pointer(batch.row_starts),
+        "page_table": pointer(batch.page_table),
+        "rows": rows,
+        "sequences": sequences,
+        "table_width": width,
+        "table_stride": batch.page_table.stride(0),
+    }

@@ -1,10 +1,11 @@
 """Memory for packed weights: on huge pages where the system has them, and freed when dropped."""
 
 import contextlib
-import ctypes
 import mmap
 import threading
 import weakref
+
+from specstep.ops.native import ffi
 
 _HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 128 << 20
@@ -15,8 +16,8 @@ class _Slab:
 
     def __init__(self, nbytes: int) -> None:
         self.mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.mapping))
-        self.used = -self.address % _HUGE_PAGE
+        self.start = ffi().from_buffer(self.mapping)
+        self.used = -int(ffi().cast("uintptr_t", self.start)) % _HUGE_PAGE
         with contextlib.suppress(AttributeError, OSError):
             self.mapping.madvise(mmap.MADV_HUGEPAGE)
 
@@ -25,12 +26,12 @@ class Allocation:
     """Page-aligned memory that lasts as long as this object.
 
     Attributes:
-        address: Its first byte.
+        start: Points to its first byte.
     """
 
     def __init__(self, slab: _Slab, nbytes: int) -> None:
         self._slab = slab
-        self.address = slab.address + slab.used
+        self.start = slab.start + slab.used
         release = weakref.finalize(
             self, slab.mapping.madvise, mmap.MADV_DONTNEED, slab.used, nbytes
         )

@@ -4,32 +4,29 @@ Streaming the weights empties the caches, so the Python between two kernels runs
 take a quarter of a small draft's pass. A replay also keeps its threads together throughout.
 """
 
-import ctypes
 from collections.abc import Iterator, Sequence
-from struct import Struct, pack
 from typing import Any, NamedTuple
 
-from torch import Tensor, get_num_threads
+from torch import Tensor, float32, get_num_threads, int64
 
 from specstep.ops.backend import RaggedBatch
-from specstep.ops.cpu import calls as cpu_calls
+from specstep.ops.cpu.calls import check_tensor, encode_batch, raise_fault
+from specstep.ops.native import Library, constant, ffi, pointer
 
-# Tensors are numbered: these three, and then the temporaries.
-_ABSENT, _INPUT, _OUTPUT = range(3)
-LINEAR, ATTENTION, COLUMNS, GATHER = range(4)
-_STEP = Struct("P4q")
+_LINE_FLOATS = 16
 
 
 class RecordedCall(NamedTuple):
-    """One call of `linear` or `attention`, or on several ranks a slice or a gather of columns.
+    """One operation of the backend, or on several ranks a slice or a gather of columns.
 
     Attributes:
-        fixed: The bytes of its arguments other than the activations and the batch.
-        owned: What those bytes point to. A gather's is called with the output to finish it.
+        kind: The name of its `StepKind`.
+        fields: The fields of its `Step` that are particular to that kind.
+        owned: What those point to. A gather's finishes it, given its output's address and rows.
     """
 
-    kind: int
-    fixed: bytes
+    kind: str
+    fields: dict[str, Any]
     owned: Any
     x: Tensor
     residual: Tensor | None
@@ -37,80 +34,106 @@ class RecordedCall(NamedTuple):
 
 
 class Replay:
-    """The function that turned `x` into `result` by `calls`, for any rows and any batch."""
+    """The `Layers` that turned `x` into `result` by `calls`, for any rows and any batch."""
 
     def __init__(
-        self, library: ctypes.CDLL, calls: Sequence[RecordedCall], x: Tensor, result: Tensor
+        self, library: Library, calls: Sequence[RecordedCall], x: Tensor, result: Tensor
     ) -> None:
         self._library = library
         self._calls = calls = list(_with_slices(calls))
         self._inputs, self._outputs = x.shape[1], result.shape[1]
-        numbers, self._widths = _number_tensors(calls, x, result)
-        self._steps = b"".join(
-            _STEP.pack(_address(call.fixed), call.kind, *tensors)
-            for call, tensors in zip(calls, numbers, strict=True)
-        )
-        self._first_step = _address(self._steps) or 0
-        self._written_by = [output - _OUTPUT for _, _, output in numbers]
+        place_of, self._scratch_width = _place_tensors(calls, x, result)
+        selected = _selected_tensors(calls)
+        self._selects = id(result) in selected
+        steps = [
+            {
+                "kind": constant("StepKind", call.kind),
+                "is_selected": id(call.out) in selected,
+                "input": place_of[id(call.x)],
+                "residual": place_of[id(call.residual)],
+                "output": place_of[id(call.out)],
+                "input_width": call.x.shape[1],
+                "output_width": call.out.shape[1],
+                **call.fields,
+            }
+            for call in calls
+        ]
+        self._steps = ffi().new("Step[]", steps)
 
-    def __call__(self, x: Tensor, batch: RaggedBatch) -> Tensor:
-        """Maps `[rows, inputs]` to a new `[rows, outputs]`, with the bits of the separate calls."""
-        batch_bytes, (rows,), _ = cpu_calls.encode_batch(batch)
-        x = cpu_calls.dense_rows("x", x, rows, self._inputs)
-        written = [x.new_empty((rows, width)) for width in (self._outputs, *self._widths)]
-        tensors = pack(f"{2 + len(written)}P", 0, x.data_ptr(), *map(Tensor.data_ptr, written))
-        call, done = pack("P", _address(tensors)) + batch_bytes + pack("q", get_num_threads()), 0
+    def __call__(self, x: Tensor, batch: RaggedBatch, wanted: Tensor) -> Tensor:
+        """See `Layers`. The result is a new tensor, with the bits of the separate calls."""
+        fields, x = encode_batch.uncached(batch), x.contiguous()
+        rows, _ = check_tensor("x", x, float32, fields["rows"], self._inputs)
+        (num_wanted,) = check_tensor("the wanted rows", wanted, int64, None)
+        scratch_rows = max(rows, num_wanted)
+        out = x.new_empty((num_wanted if self._selects else rows, self._outputs))
+        scratch = x.new_empty((scratch_rows, self._scratch_width))
+        call = ffi().new(
+            "ReplayCall *",
+            {
+                "steps": self._steps,
+                "count": len(self._steps),
+                "batch": fields,
+                "wanted": pointer(wanted),
+                "num_wanted": num_wanted,
+                "x": pointer(x),
+                "out": pointer(out),
+                "scratch": pointer(scratch),
+                "scratch_rows": scratch_rows,
+            },
+        )
         while True:
-            steps = pack("Pq", self._first_step + done * _STEP.size, len(self._calls) - done)
-            if (status := self._library.replay(steps + call)) >= 0:
-                cpu_calls.raise_fault(status)
-                return written[0]
-            # A rank is late, and only Python can tell whether it has failed.
-            done -= status
-            self._calls[done - 1].owned(written[self._written_by[done - 1]])
+            raise_fault(self._library.replay(call, get_num_threads()))
+            if not call.is_late:
+                return out
+            # Only Python can tell whether a rank that is late has failed.
+            self._calls[call.done - 1].owned(call.late_output, call.late_rows)
 
 
 def _with_slices(calls: Sequence[RecordedCall]) -> Iterator[RecordedCall]:
     """Puts a copy before each call whose residual is some columns of an earlier tensor."""
     for call in calls:
         if (view := call.residual) is not None and (whole := view._base) is not None:
-            fixed = pack("3q", view.storage_offset(), view.shape[1], whole.shape[1])
-            yield RecordedCall(COLUMNS, fixed, None, whole, None, view)
+            fields = {"first_column": view.storage_offset()}
+            yield RecordedCall("kCopyColumns", fields, None, whole, None, view)
         yield call
 
 
-def _address(data: bytes) -> int | None:
-    return ctypes.c_void_p.from_buffer(ctypes.c_char_p(data)).value
+def _selected_tensors(calls: Sequence[RecordedCall]) -> set[int]:
+    """Gives the ids of the outputs that have the wanted rows, and not the whole batch's."""
+    selected: set[int] = set()
+    for call in calls:
+        is_selected = id(call.x) in selected
+        mixes = call.residual is not None and (id(call.residual) in selected) != is_selected
+        if mixes or (is_selected and call.kind in ("kAttention", "kSelectRows")):
+            raise ValueError("a recorded function cannot mix the wanted rows with the batch's")
+        if is_selected or call.kind == "kSelectRows":
+            selected.add(id(call.out))
+    return selected
 
 
-def _number_tensors(
+def _place_tensors(
     calls: Sequence[RecordedCall], x: Tensor, result: Tensor
-) -> tuple[list[tuple[int, int, int]], list[int]]:
-    """Gives each call's input, residual and output numbers, and each temporary's width.
+) -> tuple[dict[int, int], int]:
+    """Gives the `Place` of each tensor by its id, and the scratch's width.
 
     A temporary that no later call reads is used again, so a few serve any number of layers.
     """
     last_use = {id(t): index for index, call in enumerate(calls) for t in (call.x, call.residual)}
-    number_of = {id(None): _ABSENT, id(x): _INPUT}
-    numbers, widths = [], list[int]()
-    busy_until: list[int] = []
+    place_of = {id(None): constant("Place", "kAbsent"), id(x): constant("Place", "kInput")}
+    busy_until: dict[tuple[int, int], int] = {}  # By each temporary's place and width.
+    total = 0
     for index, call in enumerate(calls):
-        if id(call.x) not in number_of or id(call.residual) not in number_of:
-            raise ValueError("a recorded function may only chain linear and attention calls")
+        if id(call.x) not in place_of or id(call.residual) not in place_of:
+            raise ValueError("a recorded function may only chain the backend's operations")
         if call.out is result:
-            number_of[id(result)] = _OUTPUT
-        else:
-            width = call.out.shape[1]
-            spare = (i for i, end in enumerate(busy_until) if end < index and widths[i] == width)
-            slot = next(spare, len(widths))
-            if slot == len(widths):
-                widths.append(width)
-                busy_until.append(index)
-            busy_until[slot] = last_use.get(id(call.out), index)
-            number_of[id(call.out)] = _OUTPUT + 1 + slot
-        numbers.append(
-            (number_of[id(call.x)], number_of[id(call.residual)], number_of[id(call.out)])
-        )
-    if number_of.get(id(result)) != _OUTPUT:
+            place_of[id(result)] = constant("Place", "kOutput")
+            continue
+        width = call.out.shape[1] + -call.out.shape[1] % _LINE_FLOATS
+        spare = (at for (at, size), end in busy_until.items() if end < index and size == width)
+        place = place_of[id(call.out)] = next(spare, total)
+        busy_until[place, width] = last_use.get(id(call.out), index)
+        total = max(total, place + width)
+    if not any(call.out is result for call in calls):
         raise ValueError("a recorded function must return the output of one of its calls")
-    return numbers, widths
+    return place_of, total

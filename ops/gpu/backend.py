@@ -8,6 +8,7 @@ from torch import Tensor
 
 from specstep.ops.backend import (
     AttentionSpec,
+    Backend,
     KvPages,
     PackedWeight,
     Quantization,
@@ -79,7 +80,7 @@ def _try_attention(cache: KvPages, spec: AttentionSpec) -> bool:
     return True
 
 
-class TritonBackend:
+class TritonBackend(Backend):
     """A `Backend` for NVIDIA GPUs, or for Triton's interpreter.
 
     A product's input is rounded, row by row, to the weights' type (bfloat16 for int8), and sums

@@ -131,6 +131,7 @@ class Column(IntEnum):
     DRAFT_ADDRESS_HIGH = 16
 
 
+# Triton reads a table too, so this needs no cffi. A test holds it to `Entry` in `csrc/calls.h`.
 _pack_entry = struct.Struct("<fffi iiiI QQ iiiQ").pack
 
 
@@ -160,7 +161,7 @@ class Table:
         for filters, first_row, rule, flags, seed, stream, *rest in entries:
             data += _pack_entry(*filters, first_row, rule, flags, stream, seed, *rest)
             has_cut = has_cut or filters.top_k > 0 or filters.top_p < 1
-        words = torch.frombuffer(data, dtype=torch.int32).view(len(entries), len(Column))
+        words = torch.frombuffer(data, dtype=torch.int32).view(len(entries), -1)
         return cls(to_device(words, device), has_cut)
 
     def ints(self, column: Column) -> Tensor:

@@ -14,6 +14,7 @@ def test_a_failed_rebuild_leaves_no_old_library(tmp_path):
     shutil.copy(ROOT / "setup.py", tmp_path)
     source = tmp_path / "ops/csrc/probe/probe.cpp"
     source.parent.mkdir(parents=True)
+    shutil.copy(ROOT / "ops/csrc/calls.h", source.parents[1])
 
     def build(code):
         source.write_text(code)

@@ -6,6 +6,8 @@ import torch
 from specstep.ops.cpu import CpuBackend, machine
 from specstep.ops.native import PATH_VARIABLE, available_paths, load_library
 from specstep.ops.reference import ReferenceBackend
+from specstep.ops.sampling.cpu import load_cpu_kernels
+from specstep.ops.sampling.interface import Entry, Filters, Table
 from specstep.ops.select import select_backend
 
 
@@ -51,4 +53,6 @@ def test_only_kernels_add_to_the_native_time():
     torch.ones(64, 64).sum()
     assert machine.native_seconds() == before
     backend.linear(torch.ones(8, 64), weight)
-    assert machine.native_seconds() > before
+    assert (after := machine.native_seconds()) > before
+    load_cpu_kernels().probs(torch.ones(1, 64), Table.pack([Entry(Filters(), 0)], backend.device))
+    assert machine.native_seconds() > after

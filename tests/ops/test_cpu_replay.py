@@ -24,9 +24,11 @@ def make_layers(backend, quantization=None):
     ]
     caches = [KvPages(*torch.empty(2, 13, 2, 16 * 16), 16) for _ in weights]
 
-    def layers(x, batch):
+    def layers(x, batch, wanted):
         for (qkv, output, gate_up, down), cache in zip(weights, caches, strict=True):
             attended = backend.attention(backend.linear(x, qkv, norm=norm), cache, batch, spec)
+            if cache is caches[-1]:
+                x, attended = backend.select_rows(x, wanted), backend.select_rows(attended, wanted)
             x = backend.linear(attended, output, residual=x)
             x = backend.linear(backend.linear(x, gate_up, norm=norm), down, residual=x)
         return x
@@ -48,28 +50,37 @@ def test_a_replay_has_the_bits_of_the_separate_calls(path, quantization, thread_
     layers = make_layers(backend, quantization)
     # The replay alone keeps its weights and cache alive.
     replay = backend.record(make_layers(backend, quantization), HIDDEN)
-    for start, end in ((0, 2), (2, 160), (160, 161), (161, 166)):
+    passes = (0, 2, []), (2, 160, [157, 3]), (160, 161, [0, 0, 0]), (161, 166, range(5))
+    for start, end, rows in passes:
         x, batch = torch.randn(end - start, HIDDEN), batch_of(start, end)
-        before = x.clone()
+        before, wanted = x.clone(), torch.tensor(rows, dtype=torch.int64)
         with threads(thread_count):
-            found = replay(x, batch)
+            found = replay(x, batch, wanted)
         assert torch.equal(x, before)
-        assert torch.equal(found, layers(x, batch))
+        assert torch.equal(found, layers(x, batch, wanted))
 
 
 def test_a_replay_checks_its_arguments():
     backend = CpuBackend()
     replay = backend.record(make_layers(backend), HIDDEN)
     with pytest.raises(ValueError, match="x must be"):
-        replay(torch.ones(3, HIDDEN), batch_of(0, 2))
+        replay(torch.ones(3, HIDDEN), batch_of(0, 2), torch.tensor([0]))
     with pytest.raises(ValueError, match="rotary table"):
-        replay(torch.ones(2, HIDDEN), batch_of(199, 201))
+        replay(torch.ones(2, HIDDEN), batch_of(199, 201), torch.tensor([0]))
+    for row in (-1, 2):
+        with pytest.raises(ValueError, match="wanted row lies outside"):
+            replay(torch.ones(2, HIDDEN), batch_of(0, 2), torch.tensor([row]))
 
 
 def test_other_operations_cannot_be_recorded():
     backend = CpuBackend()
     layers = make_layers(backend)
-    with pytest.raises(ValueError, match="only chain"):
-        backend.record(lambda x, batch: layers(x * 2, batch), HIDDEN)
-    with pytest.raises(ValueError, match="must return"):
-        backend.record(lambda x, batch: layers(x, batch) * 2, HIDDEN)
+    select = backend.select_rows
+    for message, function in {
+        "only chain": lambda x, batch, wanted: layers(x * 2, batch, wanted),
+        "must return": lambda x, batch, wanted: layers(x, batch, wanted) * 2,
+        "only select": lambda x, batch, wanted: layers(x, batch, wanted + 1),
+        "cannot mix": lambda x, batch, wanted: layers(select(x, wanted), batch, wanted),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            backend.record(function, HIDDEN)

@@ -1,10 +1,10 @@
 """Runs the opt-in CPU paths on a software model of their instructions, where these are missing."""
 
-import ctypes
 import os
 import shlex
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 from specstep.ops import native
 
@@ -21,9 +21,14 @@ def build_modelled_library(folder, optimization="-O1"):
     flags += [f"-m{feature}" for feature in _FEATURES]
     # The model's folder comes first, so its header is the one that is found.
     flags += ["-DSPECSTEP_OPT_IN", f"-I{_MODEL}", f"-I{_SOURCES}", "-shared", "-fPIC"]
+    flags += ["-DSPECSTEP_CHECKSUM=0", '-DSPECSTEP_LIBRARY="modelled"']
     sources = sorted((_SOURCES / "model").glob("*.cpp"))
     subprocess.run([*compiler, *flags, *sources, "-o", library], check=True)
-    return ctypes.CDLL(str(library))
+    native.ffi().cdef("int amx_configured_threads(void);", override=True)
+    opened = native.ffi().dlopen(str(library))
+    # A test can replace the functions of a plain object.
+    functions = {name: getattr(opened, name, None) for name in dir(opened)}
+    return SimpleNamespace(opened=opened, **functions)
 
 
 def use_modelled_library(monkeypatch, library):

@@ -8,7 +8,6 @@
 #include <atomic>
 #include <chrono>
 #include <climits>
-#include <cstdint>
 #include <cstring>
 
 #include "export.h"
@@ -25,13 +24,6 @@ struct Outbox {
   std::atomic<uint32_t> sleepers;
   int64_t counts[2];
   alignas(64) float slots[2][kSlotFloats];
-};
-
-// One call's arguments that stay the same for a given layer.
-struct Layout {
-  Outbox* outboxes;
-  const int64_t* widths;
-  int64_t rank, size, spin_microseconds;
 };
 
 void publish(Outbox& outbox, uint32_t call) {
@@ -65,28 +57,26 @@ SPECSTEP_EXPORT int64_t outbox_bytes() { return sizeof(Outbox); }
 
 SPECSTEP_EXPORT int64_t slot_floats() { return kSlotFloats; }
 
-// Offers this rank's `part`, waits a moment for the others', and joins them all in `whole`. If
-// `offers` is 0 it only waits again. Returns 0, or 1 + a rank that is late, or -1 - a rank whose
-// part has another size.
-SPECSTEP_EXPORT int64_t gather(const Layout* layout, int64_t offers, const float* part, int64_t rows,
-                      float* whole) {
-  Outbox& mine = layout->outboxes[layout->rank];
+SPECSTEP_EXPORT int64_t gather(const GatherPlan* plan, bool offers, const float* part, int64_t rows,
+                               float* whole) {
+  Outbox* outboxes = static_cast<Outbox*>(plan->outboxes);
+  Outbox& mine = outboxes[plan->rank];
   const uint32_t call = mine.calls + offers, turn = call % 2;
   if (offers) {
-    const int64_t count = mine.counts[turn] = rows * layout->widths[layout->rank];
+    const int64_t count = mine.counts[turn] = rows * plan->widths[plan->rank];
     if (count) std::memcpy(mine.slots[turn], part, count * sizeof(float));
     publish(mine, call);
   }
   int64_t total = 0;
-  for (int64_t rank = 0; rank < layout->size; ++rank) {
-    Outbox& outbox = layout->outboxes[rank];
-    if (!wait_for(outbox, call, offers * layout->spin_microseconds)) return 1 + rank;
-    if (outbox.counts[turn] != rows * layout->widths[rank]) return -1 - rank;
-    total += layout->widths[rank];
+  for (int64_t rank = 0; rank < plan->size; ++rank) {
+    Outbox& outbox = outboxes[rank];
+    if (!wait_for(outbox, call, offers * plan->spin_microseconds)) return 1 + rank;
+    if (outbox.counts[turn] != rows * plan->widths[rank]) return -1 - rank;
+    total += plan->widths[rank];
   }
-  for (int64_t rank = 0, start = 0; rank < layout->size; start += layout->widths[rank++]) {
-    const int64_t width = layout->widths[rank];
-    const float* slot = layout->outboxes[rank].slots[turn];
+  for (int64_t rank = 0, start = 0; rank < plan->size; start += plan->widths[rank++]) {
+    const int64_t width = plan->widths[rank];
+    const float* slot = outboxes[rank].slots[turn];
     for (int64_t row = 0; width && row < rows; ++row) {
       std::memcpy(whole + row * total + start, slot + row * width, width * sizeof(float));
     }

@@ -6,17 +6,17 @@ namespace {
 
 Fault check_sequence(const AttentionCall& call, int64_t sequence) {
   const Batch& batch = call.batch;
-  const Range rows = batch.rows_of(sequence);
+  const Range rows = rows_of(batch, sequence);
   if (rows.begin < 0 || rows.size() < 0 || rows.end > batch.rows) return kRowStarts;
   if (rows.empty()) return kNone;
-  const int64_t end = batch.positions[rows.begin] + batch.cached_rows_of(sequence).size();
+  const int64_t end = batch.positions[rows.begin] + cached_rows_of(batch, sequence).size();
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     if (batch.positions[row] < 0 || batch.positions[row] >= end) return kPositions;
   }
   if (end > call.spec.max_positions) return kPastRotary;
   const int64_t used = ceil_div(end, call.pages.page_size);
   if (used > batch.table_width) return kPastTable;
-  const int32_t* table = batch.pages_of(sequence);
+  const int32_t* table = pages_of(batch, sequence);
   const auto is_bad = [&](int32_t page) { return page < 0 || page >= call.pages.count; };
   return std::any_of(table, table + used, is_bad) ? kPageNumber : kNone;
 }
@@ -36,7 +36,7 @@ void list_tasks(const AttentionCall& call, std::vector<Task>& tasks) {
   tasks.clear();
   for (int64_t sequence = 0; sequence < call.batch.sequences; ++sequence) {
     for (int64_t kv_head = 0; kv_head < call.spec.kv_heads; ++kv_head) {
-      const int64_t rows = call.batch.rows_of(sequence).size();
+      const int64_t rows = rows_of(call.batch, sequence).size();
       const EvenSplit groups({0, rows * heads_of(call.spec, kv_head).size()}, kGroupQueries);
       // The last queries see the most keys, and long tasks are best started first.
       for (int64_t g = groups.count() - 1; g >= 0; --g) {
@@ -51,7 +51,7 @@ void norm_and_rotate(const AttentionCall& call, int64_t row, float* head, const 
   const int64_t size = call.spec.head_dim, half = size / 2;
   const float *cosines = call.spec.rotary + call.batch.positions[row] * size;
   const float* sines = cosines + half;
-  if (norm.weight) norm.apply(head, size, head);
+  if (norm.weight) apply_norm(norm, head, head);
   for (int64_t d = 0; d < half; d += kLanes) {
     const int64_t left = half - d;
     const Floats low = load_some(head + d, left), high = load_some(head + half + d, left);
@@ -76,9 +76,9 @@ template <class T>
 void cache_rows(const AttentionCall& call, int64_t sequence, int64_t kv_head) {
   const Spec& spec = call.spec;
   const History<T> history(call, sequence, kv_head);
-  const Range rows = call.batch.rows_of(sequence), cached = call.batch.cached_rows_of(sequence);
+  const Range rows = rows_of(call.batch, sequence), cached = cached_rows_of(call.batch, sequence);
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    float *key = call.key(row, kv_head), *value = call.value(row, kv_head);
+    float *key = key_at(call, row, kv_head), *value = value_at(call, row, kv_head);
     norm_and_rotate(call, row, key, spec.k_norm, 1.0f);
     if (row < cached.end) {
       history.write(call.batch.positions[row], key, value);
@@ -92,17 +92,18 @@ template <class T>
 void attend(const AttentionCall& call, const Task& task) {
   const Spec& spec = call.spec;
   const Range heads = heads_of(spec, task.kv_head);
-  const int64_t first_side_row = call.batch.cached_rows_of(task.sequence).end;
+  const int64_t first_side_row = cached_rows_of(call.batch, task.sequence).end;
   Query queries[kGroupQueries];
   for (int64_t q = task.queries.begin; q < task.queries.end; ++q) {
     const int64_t row = call.batch.row_starts[task.sequence] + q / heads.size();
     const int64_t head = heads.begin + q % heads.size();
-    norm_and_rotate(call, row, call.head(row, head), spec.q_norm, spec.scale);
+    norm_and_rotate(call, row, head_at(call, row, head), spec.q_norm, spec.scale);
     float* out = call.out + (row * spec.heads + head) * spec.head_dim;
     Query* query = queries + (q - task.queries.begin);
-    *query = {call.head(row, head), out, call.keys_seen_by(row)};
+    *query = {head_at(call, row, head), out, keys_seen_by(call, row)};
     if (row < first_side_row) continue;
-    query->own_key = call.key(row, task.kv_head), query->own_value = call.value(row, task.kv_head);
+    query->own_key = key_at(call, row, task.kv_head);
+    query->own_value = value_at(call, row, task.kv_head);
     // It moves ahead of the rows at its position, which see one more cached key.
     for (; query > queries && query[-1].keys.end >= query->keys.end; --query) {
       std::swap(query[-1], *query);

@@ -5,22 +5,10 @@
 #include "pages.h"
 #include "team.h"
 
-struct LinearCall {
-  Matrix matrix;
-  Norm norm;
-  const float* x;
-  const float* residual;  // May be null.
-  float* out;
-  int64_t rows;
-};
-
 void run_linear(const LinearCall& call, const Team& team);
 
 // `team.wait()`, during which a thread that is early fetches its first weights of `matrix`.
 void wait_before_linear(const Matrix& matrix, const Team& team);
-
-// `ops/cpu_calls.py` has a message for each of these numbers.
-enum Fault { kNone, kRowStarts, kPositions, kPastRotary, kPastTable, kPageNumber };
 
 // Finds out whether a batch points outside its tensors. `run_attention` needs `kNone`.
 Fault check_attention(const AttentionCall& call);

@@ -74,7 +74,7 @@ class Chunk {
     if (call_.norm.weight || size < padded) {
       float* copy = scratch.get<float>(padded);
       if (call_.norm.weight) {
-        call_.norm.apply(x, size, copy);
+        apply_norm(call_.norm, x, copy);
       } else {
         std::copy_n(x, size, copy);
       }
@@ -131,7 +131,7 @@ class Chunk {
 
   // Each row's results lie in a line of their own, which no hardware prefetcher foresees.
   void prefetch_outputs(int64_t strip, Range rows) const {
-    const int64_t width = call_.matrix.outputs_per_strip(), stride = call_.matrix.outputs;
+    const int64_t width = outputs_per_strip(call_.matrix), stride = call_.matrix.outputs;
     for (int64_t row = rows_.begin + rows.begin; row < rows_.begin + rows.end; ++row) {
       for (int64_t column = 0; column < width; column += kCacheLine / sizeof(float)) {
         const int64_t at = row * stride + strip * width + column;
@@ -143,7 +143,7 @@ class Chunk {
 
   void finish(int64_t strip, Range rows, const Pair* sums) const {
     const Matrix& matrix = call_.matrix;
-    const int64_t column = strip * matrix.outputs_per_strip(), left = matrix.outputs - column;
+    const int64_t column = strip * outputs_per_strip(matrix), left = matrix.outputs - column;
     Pair bias = {};
     if (const float* values = matrix.bias) {
       bias.low = load_some(values + column, left);
@@ -219,6 +219,5 @@ void wait_before_linear(const Matrix& matrix, const Team& team) {
 }
 
 #ifdef SPECSTEP_OPT_IN
-// Returns whether this process may now use AMX. Only a build with the opt-in paths exports it.
-SPECSTEP_EXPORT int allow_amx() { return request_amx(); }
+SPECSTEP_EXPORT bool allow_amx() { return request_amx(); }
 #endif

@@ -104,18 +104,9 @@ struct Int8Format {
   };
 };
 
-// Python's description of a packed matrix.
-struct Matrix {
-  char* data;
-  const float* bias;  // Null, or one value for each stacked row.
-  Dtype dtype;
-  int64_t inputs, outputs, gated, interleaved;
-
-  bool is_int8() const { return dtype == kInt8 || dtype == kAmxInt8; }
-  bool is_in_pairs() const { return dtype == kPairs || dtype == kAmxPairs; }
-  int64_t outputs_per_strip() const { return gated ? kLanes : kStripWidth; }
-  int64_t strips() const { return ceil_div(outputs, outputs_per_strip()); }
-};
+inline bool is_int8(const Matrix& m) { return m.dtype == kInt8 || m.dtype == kAmxInt8; }
+inline bool is_in_pairs(const Matrix& m) { return m.dtype == kPairs || m.dtype == kAmxPairs; }
+inline int64_t outputs_per_strip(const Matrix& m) { return m.gated ? kLanes : kStripWidth; }
 
 template <class Format>
 struct Layout {
@@ -130,7 +121,7 @@ struct Layout {
 
   explicit Layout(const Matrix& matrix)
       : data(matrix.data),
-        strips(matrix.strips()),
+        strips(ceil_div(matrix.outputs, outputs_per_strip(matrix))),
         steps(ceil_div(matrix.inputs, Format::kDepth)),
         spacing(matrix.interleaved ? kPlanes : 1),
         plane_bytes(matrix.interleaved ? sizeof(Cell) : staggered(strips * steps * sizeof(Cell))) {}
@@ -167,9 +158,9 @@ struct Layout {
 // Calls `body` with the matrix's `Layout`.
 template <class Body>
 void with_layout(const Matrix& matrix, Body body) {
-  if (matrix.is_int8()) return body(Layout<Int8Format>(matrix));
+  if (is_int8(matrix)) return body(Layout<Int8Format>(matrix));
   if constexpr (kOptIn) {
-    if (matrix.is_in_pairs()) return body(Layout<PairFormat>(matrix));
+    if (is_in_pairs(matrix)) return body(Layout<PairFormat>(matrix));
   }
   with_float_type(matrix.dtype,
                   [&](auto type) { body(Layout<FloatFormat<decltype(type)>>(matrix)); });

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "export.h"
 #include "vector.h"
 
 // Adding this to a float below 2^22 leaves its nearest integer in the low bits of the sum.
@@ -73,21 +74,16 @@ INLINE void hadamard(Floats (&values)[Count]) {
   }
 }
 
-// Mirrors `RmsNorm`. A null weight means no norm.
-struct Norm {
-  const float* weight;
-  double eps;
-
-  // Writes `norm(x)` to `out`, which may be `x`.
-  void apply(const float* x, int64_t size, float* out) const {
-    const float squares = ordered_sum(0, round_up(size, kSumParts), [&](int64_t i) {
-      const Floats value = load_some(x + i, size - i);
-      return value * value;
-    });
-    const float factor = 1.0f / std::sqrt(squares / size + float(eps));
-    for (int64_t i = 0; i < size; ++i) out[i] = x[i] * factor * weight[i];
-  }
-};
+// Writes `norm(x)` to `out`, which may be `x`.
+inline void apply_norm(const Norm& norm, const float* x, float* out) {
+  const int64_t size = norm.size;
+  const float squares = ordered_sum(0, round_up(size, kSumParts), [&](int64_t i) {
+    const Floats value = load_some(x + i, size - i);
+    return value * value;
+  });
+  const float factor = 1.0f / std::sqrt(squares / size + float(norm.eps));
+  for (int64_t i = 0; i < size; ++i) out[i] = x[i] * factor * norm.weight[i];
+}
 
 // Each `narrow` rounds to nearest, ties to even, as PyTorch does.
 INLINE void narrow(float value, float& out) { out = value; }

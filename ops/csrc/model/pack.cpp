@@ -13,7 +13,7 @@ struct StripRows {
 
   StripRows(const Matrix& matrix, const void* const* stacked, int64_t strip) {
     for (int column = 0; column < kStripWidth; ++column) {
-      const int64_t width = matrix.outputs_per_strip();
+      const int64_t width = outputs_per_strip(matrix);
       const int64_t output = strip * width + column % width;
       const int64_t row = output + column / width * matrix.outputs;
       rows[column] = output < matrix.outputs ? static_cast<const T*>(stacked[row]) : nullptr;
@@ -170,51 +170,34 @@ void read_row(const Layout<Int8Format>& layout, int64_t output, int64_t inputs, 
 
 }  // namespace
 
-SPECSTEP_EXPORT int64_t packed_bytes(const Matrix& matrix) {
+SPECSTEP_EXPORT int64_t packed_bytes(const Matrix* matrix) {
   int64_t bytes = 0;
-  with_layout(matrix, [&](auto layout) { bytes = layout.bytes(); });
+  with_layout(*matrix, [&](auto layout) { bytes = layout.bytes(); });
   return bytes;
 }
 
-struct PackCall {
-  Matrix matrix;
-  const void* const* stacked;  // The address of each source row.
-  Dtype source_dtype;
-  int64_t threads;
-};
-
-SPECSTEP_EXPORT int pack(const PackCall& call) {
-  if (kOptIn && call.matrix.is_in_pairs()) {
-    pack_strips<Bfloat16, PairFormat>(call.matrix, call.stacked, call.threads);
-    return 0;
+SPECSTEP_EXPORT void pack(const PackCall* call, int64_t threads) {
+  const Matrix& matrix = call->matrix;
+  if (kOptIn && is_in_pairs(matrix)) {
+    return pack_strips<Bfloat16, PairFormat>(matrix, call->stacked, threads);
   }
-  with_float_type(call.source_dtype, [&](auto type) {
+  with_float_type(call->source_dtype, [&](auto type) {
     using T = decltype(type);
-    const auto run =
-        call.matrix.is_int8() ? pack_strips<T, Int8Format> : pack_strips<T, FloatFormat<T>>;
-    run(call.matrix, call.stacked, call.threads);
+    const auto run = is_int8(matrix) ? pack_strips<T, Int8Format> : pack_strips<T, FloatFormat<T>>;
+    run(matrix, call->stacked, threads);
   });
-  return 0;
 }
 
-struct EmbedCall {
-  Matrix matrix;
-  const int64_t* token_ids;
-  float* out;
-  int64_t rows, threads;
-};
-
-// Returns 1, having read nothing, if an id is out of range.
-SPECSTEP_EXPORT int embed(const EmbedCall& call) {
+SPECSTEP_EXPORT Fault embed(const EmbedCall* call, int64_t threads) {
   const KernelTimer timer;
-  const int64_t inputs = call.matrix.inputs;
-  const auto is_bad = [&](int64_t id) { return id < 0 || id >= call.matrix.outputs; };
-  if (std::any_of(call.token_ids, call.token_ids + call.rows, is_bad)) return 1;
-  with_layout(call.matrix, [&](auto layout) {
-#pragma omp parallel for num_threads(call.threads) if (call.rows > 1)
-    for (int64_t row = 0; row < call.rows; ++row) {
-      read_row(layout, call.token_ids[row], inputs, call.out + row * inputs);
+  const int64_t inputs = call->matrix.inputs;
+  const auto is_bad = [&](int64_t id) { return id < 0 || id >= call->matrix.outputs; };
+  if (std::any_of(call->token_ids, call->token_ids + call->rows, is_bad)) return kTokenId;
+  with_layout(call->matrix, [&](auto layout) {
+#pragma omp parallel for num_threads(threads) if (call->rows > 1)
+    for (int64_t row = 0; row < call->rows; ++row) {
+      read_row(layout, call->token_ids[row], inputs, call->out + row * inputs);
     }
   });
-  return 0;
+  return kNone;
 }

@@ -1,4 +1,4 @@
-// The layout of the paged cache, and the arguments of `attention`.
+// The layout of the paged cache, and of the rows that `attention` is given.
 //
 // Attention reads a head's history in blocks of 16 positions: keys as `[head_dim][16]`, so that
 // a lane scores one key, and values as `[16][head_dim]`, so that a lane sums one channel. A page
@@ -9,53 +9,38 @@
 
 constexpr int kBlock = kSumParts;
 
-// These three mirror `AttentionSpec`, `KvPages` and `RaggedBatch`.
-struct Spec {
-  const int32_t* first_head;  // `[kv_heads + 1]`: the query heads that read each KV head.
-  const float* rotary;
-  int64_t max_positions, heads, kv_heads, head_dim, window;
-  double scale;
-  Norm q_norm, k_norm;
-};
+inline Range rows_of(const Batch& batch, int64_t sequence) {
+  return {batch.row_starts[sequence], batch.row_starts[sequence + 1]};
+}
 
-struct Pages {
-  void *keys, *values;
-  Dtype dtype;
-  int64_t count, page_size, page_stride, head_stride;
-};
+// The rows with consecutive positions. The sequence's others are side rows.
+inline Range cached_rows_of(const Batch& batch, int64_t sequence) {
+  const Range rows = rows_of(batch, sequence);
+  int64_t end = std::min(rows.begin + 1, rows.end);
+  while (end < rows.end && batch.positions[end] == batch.positions[end - 1] + int64_t{1}) ++end;
+  return {rows.begin, end};
+}
 
-struct Batch {
-  const int32_t *positions, *row_starts, *page_table;
-  int64_t rows, sequences, table_width, table_stride;
+inline const int32_t* pages_of(const Batch& batch, int64_t sequence) {
+  return batch.page_table + sequence * batch.table_stride;
+}
 
-  Range rows_of(int64_t sequence) const { return {row_starts[sequence], row_starts[sequence + 1]}; }
-  // The rows with consecutive positions. The sequence's others are side rows.
-  Range cached_rows_of(int64_t sequence) const {
-    const Range rows = rows_of(sequence);
-    int64_t end = std::min(rows.begin + 1, rows.end);
-    while (end < rows.end && positions[end] == positions[end - 1] + int64_t{1}) ++end;
-    return {rows.begin, end};
-  }
-  const int32_t* pages_of(int64_t sequence) const { return page_table + sequence * table_stride; }
-};
+// Heads are numbered across a row of `qkv`: queries, then keys, then values.
+inline float* head_at(const AttentionCall& call, int64_t row, int64_t number) {
+  const Spec& spec = call.spec;
+  return call.qkv + (row * (spec.heads + 2 * spec.kv_heads) + number) * spec.head_dim;
+}
+inline float* key_at(const AttentionCall& call, int64_t row, int64_t kv_head) {
+  return head_at(call, row, call.spec.heads + kv_head);
+}
+inline float* value_at(const AttentionCall& call, int64_t row, int64_t kv_head) {
+  return key_at(call, row, call.spec.kv_heads + kv_head);
+}
 
-struct AttentionCall {
-  Spec spec;
-  Pages pages;
-  Batch batch;
-  float *qkv, *out;
-
-  // Heads are numbered across a row of `qkv`: queries, then keys, then values.
-  float* head(int64_t row, int64_t number) const {
-    return qkv + (row * (spec.heads + 2 * spec.kv_heads) + number) * spec.head_dim;
-  }
-  float* key(int64_t row, int64_t kv_head) const { return head(row, spec.heads + kv_head); }
-  float* value(int64_t row, int64_t kv_head) const { return key(row, spec.kv_heads + kv_head); }
-  Range keys_seen_by(int64_t row) const {
-    const int64_t end = batch.positions[row] + int64_t{1};
-    return {spec.window ? std::max<int64_t>(0, end - spec.window) : 0, end};
-  }
-};
+inline Range keys_seen_by(const AttentionCall& call, int64_t row) {
+  const int64_t end = call.batch.positions[row] + int64_t{1};
+  return {call.spec.window ? std::max<int64_t>(0, end - call.spec.window) : 0, end};
+}
 
 template <class T>
 struct Block {
@@ -68,7 +53,7 @@ class History {
  public:
   History(const AttentionCall& call, int64_t sequence, int64_t kv_head)
       : pages_(call.pages),
-        table_(call.batch.pages_of(sequence)),
+        table_(pages_of(call.batch, sequence)),
         keys_(static_cast<T*>(pages_.keys) + kv_head * pages_.head_stride),
         values_(static_cast<T*>(pages_.values) + kv_head * pages_.head_stride),
         head_dim_(call.spec.head_dim),

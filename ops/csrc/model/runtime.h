@@ -6,11 +6,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "export.h"
 #include "numerics.h"
-
-// These numbers are shared with `ops/cpu_calls.py`, and the opt-in paths' three with `ops/cpu.py`.
-enum Dtype : int64_t { kFloat32, kBfloat16, kFloat16, kInt8, kPairs, kAmxPairs, kAmxInt8 };
 
 // Calls `body` with a value of a floating-point type.
 template <class Body>

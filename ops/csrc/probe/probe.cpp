@@ -31,7 +31,7 @@ static bool has_amx() {
 }
 #endif
 
-SPECSTEP_EXPORT int can_run(const char* path) {
+SPECSTEP_EXPORT bool can_run(const char* path) {
   const auto is = [path](const char* name) { return std::strcmp(path, name) == 0; };
 #if defined(__x86_64__)
   __builtin_cpu_init();
@@ -50,11 +50,11 @@ SPECSTEP_EXPORT int can_run(const char* path) {
   return is("portable");
 }
 
-SPECSTEP_EXPORT int is_amd() {
+SPECSTEP_EXPORT bool is_amd() {
 #if defined(__x86_64__)
   __builtin_cpu_init();
   return __builtin_cpu_is("amd") != 0;
 #else
-  return 0;
+  return false;
 #endif
 }

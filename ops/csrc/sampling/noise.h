@@ -19,10 +19,12 @@ class Noise {
   // `drafts` are the round's, of which there are at least `step`.
   Noise(const Entry& entry, uint64_t key, Purpose purpose, uint32_t step, const int64_t* drafts,
         int64_t stride = 1)
-      : key_(entry.flags & kSeeded ? entry.seed : key),
-        context_(purpose == kCoupledNoise ? extend_hash(entry.context, drafts, step, stride)
-                                          : entry.context ^ uint64_t{purpose + 256 * step} << 32),
-        stream_(entry.stream) {}
+      : key_(entry.flags & kSeeded ? join(entry.seed_low, entry.seed_high) : key),
+        context_(join(entry.context_low, entry.context_high)),
+        stream_(entry.stream) {
+    context_ = purpose == kCoupledNoise ? extend_hash(context_, drafts, step, stride)
+                                        : context_ ^ uint64_t{purpose + 256 * step} << 32;
+  }
 
   float uniform() const { return (words(0)[0][0] >> 8) * 0x1p-24f; }
 

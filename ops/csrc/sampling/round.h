@@ -65,10 +65,11 @@ class Round {
         vocab_(logits.vocab),
         threads_(threads),
         num_rows_(entry.num_drafts + !(entry.flags & kNoBonus)),
-        has_q_(entry.rule >= kRejection && entry.draft_address) {
-    const Logits draft_logits = {reinterpret_cast<const char*>(entry.draft_address), draft_dtype,
+        has_q_(entry.rule >= kRejection && (entry.draft_address_low || entry.draft_address_high)) {
+    const uint64_t address = join(entry.draft_address_low, entry.draft_address_high);
+    const Logits draft_logits = {reinterpret_cast<const char*>(address), draft_dtype,
                                  entry.draft_stride, vocab_};
-    const Filters draft_filters = entry.flags & kFinalDrafts ? Filters{} : entry.filters;
+    const Filters draft_filters = entry.flags & kFinalDrafts ? kNoFilters : entry.filters;
     rows_.reserve(num_rows_ + entry.num_drafts);
     for (int i = 0; i < num_rows_; ++i) {
       rows_.emplace_back(logits, int64_t{entry.first_row} + i, entry.filters);
@@ -78,7 +79,7 @@ class Round {
 
   // Writes one row of `verify`'s result.
   void run(int32_t* out, int64_t max_drafts) {
-    const auto [kept, last] = entry_.rule == kBlock       ? block()
+    const auto [kept, last] = entry_.rule == kBlockwise   ? block()
                               : entry_.rule == kRejection ? rejection()
                                                           : matching();
     const bool lacks_token = kept < num_rows_ && last == kPlaceholder;

@@ -11,7 +11,7 @@ constexpr int kGroupSize = 64;
 class Row {
  public:
   Row(const Logits& logits, int64_t index)
-      : data_(logits.row(index)), dtype_(logits.dtype), vocab_(logits.vocab) {}
+      : data_(row_of(logits, index)), dtype_(logits.dtype), vocab_(logits.vocab) {}
 
   // Must come before any other call.
   void scan() {

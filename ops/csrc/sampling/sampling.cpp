@@ -4,25 +4,21 @@
 
 namespace {
 
-// What every call has. Python packs it as seven 64-bit words.
-struct Call {
-  Logits logits;
-  const Entry* entries;
-  int64_t count, max_threads;
+// Waking threads costs more than a little work does.
+int threads_for(const SamplingCall& rows) {
+  return rows.logits.vocab * rows.count < 8192 ? 1 : rows.max_threads;
+}
 
-  // Waking threads costs more than a little work does.
-  int threads() const { return logits.vocab * count < 8192 ? 1 : max_threads; }
-
-  // Calls `body(index, distribution)` for each entry's first row, which may be bad.
-  template <class Body>
-  void for_first_rows(Body body) const {
-    parallel_for(count, threads(), [&](int64_t i) {
-      Distribution p(logits, entries[i].first_row, entries[i].filters);
-      p.prepare(Need::kTotal);
-      body(i, p);
-    });
-  }
-};
+// Calls `body(index, distribution)` for each entry's first row, which may be bad.
+template <class Body>
+void for_first_rows(const SamplingCall& rows, Body body) {
+  const KernelTimer timer;
+  parallel_for(rows.count, threads_for(rows), [&](int64_t i) {
+    Distribution p(rows.logits, rows.entries[i].first_row, rows.entries[i].filters);
+    p.prepare(Need::kTotal);
+    body(i, p);
+  });
+}
 
 // The place of `token` in the row's order, from 1.
 int32_t rank_of(const Row& row, int64_t token) {
@@ -61,36 +57,35 @@ void list_first(const Row& row, int64_t n, int32_t* out) {
 
 }  // namespace
 
-SPECSTEP_EXPORT void sampling_draw(const void* packed, const uint64_t* key, const int64_t* earlier,
-                                   int64_t step, int64_t entry_stride, int64_t step_stride,
-                                   int64_t* tokens, float* confidence) {
-  const auto call = read<Call>(packed);
-  call.for_first_rows([&](int64_t i, const Distribution& p) {
-    const Entry& entry = call.entries[i];
+SPECSTEP_EXPORT int64_t native_nanoseconds() { return KernelTimer::total_nanoseconds; }
+
+SPECSTEP_EXPORT void sampling_draw(const SamplingCall* rows, const DrawCall* call) {
+  for_first_rows(*rows, [&](int64_t i, const Distribution& p) {
+    const Entry& entry = rows->entries[i];
     const Purpose purpose = entry.rule == kCoupled ? kCoupledNoise : kDraftNoise;
-    const Noise noise(entry, *key, purpose, step, earlier + i * entry_stride, step_stride);
+    const int64_t* earlier = call->earlier + i * call->entry_stride;
+    const Noise noise(entry, *call->key, purpose, call->step, earlier, call->step_stride);
     const bool good = p.row().is_good();
-    tokens[i] = !good ? 0 : entry.rule == kGreedy ? p.row().argmax() : draw(p, noise);
-    confidence[i] = good ? 1 / p.total() : 0;
+    call->tokens[i] = !good ? 0 : entry.rule == kGreedy ? p.row().argmax() : draw(p, noise);
+    call->confidence[i] = good ? 1 / p.total() : 0;
   });
 }
 
-SPECSTEP_EXPORT void sampling_verify(const void* packed, const uint64_t* key, const int64_t* drafts,
-                                     Dtype draft_dtype, int64_t max_drafts, int32_t* out) {
-  const auto call = read<Call>(packed);
+SPECSTEP_EXPORT void sampling_verify(const SamplingCall* rows, const VerifyCall* call) {
+  const KernelTimer timer;
   // Threads share out the requests, or each request's rows when the requests are too few.
-  const int threads = call.threads();
-  const bool by_row = 2 * call.count <= threads;
-  parallel_for(call.count, by_row ? 1 : threads, [&](int64_t i) {
-    Round(call.logits, call.entries[i], *key, drafts, draft_dtype, by_row ? threads : 1)
-        .run(out + i * (3 + max_drafts), max_drafts);
+  const int threads = threads_for(*rows);
+  const bool by_row = 2 * rows->count <= threads;
+  parallel_for(rows->count, by_row ? 1 : threads, [&](int64_t i) {
+    Round(rows->logits, rows->entries[i], *call->key, call->drafts, call->draft_dtype,
+          by_row ? threads : 1)
+        .run(call->out + i * (3 + call->max_drafts), call->max_drafts);
   });
 }
 
-SPECSTEP_EXPORT void sampling_probs(const void* packed, float* out) {
-  const auto call = read<Call>(packed);
-  const int64_t vocab = call.logits.vocab;
-  call.for_first_rows([&](int64_t i, const Distribution& p) {
+SPECSTEP_EXPORT void sampling_probs(const SamplingCall* rows, float* out) {
+  const int64_t vocab = rows->logits.vocab;
+  for_first_rows(*rows, [&](int64_t i, const Distribution& p) {
     float* probs = out + i * vocab;
     std::fill_n(probs, vocab, 0);
     if (!p.row().is_good()) return;
@@ -105,18 +100,17 @@ SPECSTEP_EXPORT void sampling_probs(const void* packed, float* out) {
   });
 }
 
-SPECSTEP_EXPORT void sampling_logprobs(const void* packed, const int64_t* tokens, int64_t n,
-                                       int32_t* token_ids, float* logprobs, int32_t* ranks) {
-  const auto call = read<Call>(packed);
-  call.for_first_rows([&](int64_t i, const Distribution& p) {
-    int32_t* ids = token_ids + i * (1 + n);
-    float* values = logprobs + i * (1 + n);
-    ranks[i] = 0;
+SPECSTEP_EXPORT void sampling_logprobs(const SamplingCall* rows, const LogprobsCall* call) {
+  for_first_rows(*rows, [&](int64_t i, const Distribution& p) {
+    const int64_t n = call->n, token = call->tokens[i];
+    int32_t* ids = call->token_ids + i * (1 + n);
+    float* values = call->logprobs + i * (1 + n);
+    call->ranks[i] = 0;
     std::fill_n(ids, 1 + n, 0);
     std::fill_n(values, 1 + n, -kInfinity);
-    if (!p.row().is_good() || tokens[i] < 0 || tokens[i] >= call.logits.vocab) return;
-    ranks[i] = rank_of(p.row(), tokens[i]);
-    ids[0] = tokens[i];
+    if (!p.row().is_good() || token < 0 || token >= rows->logits.vocab) return;
+    call->ranks[i] = rank_of(p.row(), token);
+    ids[0] = token;
     list_first(p.row(), n, ids + 1);
     for (int64_t j = 0; j <= n; ++j) values[j] = p.logprob(ids[j]);
   });

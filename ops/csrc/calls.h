@@ -1,0 +1,205 @@
+// Everything that Python may pass to the kernel libraries. The C++ sources include this file
+// through `export.h`, and cffi parses it, so it holds plain C and no preprocessor lines.
+
+// Every library. The checksum is that of this file when the library was built.
+uint32_t header_checksum(void);
+const char* library_name(void);
+
+// The last three are layouts of the opt-in paths.
+typedef enum { kFloat32, kBfloat16, kFloat16, kInt8, kPairs, kAmxPairs, kAmxInt8 } Dtype;
+
+// The model and sampling libraries: the running total of time in their kernels.
+int64_t native_nanoseconds(void);
+
+// The probe library.
+bool can_run(const char* path);
+bool is_amd(void);
+
+// The gather library.
+typedef struct {
+  void* outboxes;  // `outbox_bytes()` of shared memory for each rank.
+  const int64_t* widths;
+  int64_t rank, size, spin_microseconds;
+} GatherPlan;
+
+int64_t outbox_bytes(void);
+int64_t slot_floats(void);
+// Offers this rank's `part`, waits a moment for the others', and joins them all in `whole`. If
+// `offers` is false it only waits again. Returns 0, or 1 + a rank that is late, or -1 - a rank
+// whose part has another size.
+int64_t gather(const GatherPlan* plan, bool offers, const float* part, int64_t rows, float* whole);
+
+// The model library. `ops/backend.py` says what the operations and their arguments mean.
+typedef struct {
+  char* data;
+  const float* bias;  // Null, or one value for each stacked row.
+  Dtype dtype;
+  int64_t inputs, outputs;
+  bool gated, interleaved;
+} Matrix;
+
+typedef struct {
+  const float* weight;  // Null for no norm.
+  int64_t size;
+  double eps;
+} Norm;
+
+typedef struct {
+  const int32_t* first_head;  // `[kv_heads + 1]`: the query heads that read each KV head.
+  const float* rotary;
+  int64_t max_positions, heads, kv_heads, head_dim, window;
+  double scale;
+  Norm q_norm, k_norm;
+} Spec;
+
+typedef struct {
+  void *keys, *values;
+  Dtype dtype;
+  int64_t count, kv_heads, head_dim, page_size, page_stride, head_stride;
+} Pages;
+
+typedef struct {
+  const int32_t *positions, *row_starts, *page_table;
+  int64_t rows, sequences, table_width, table_stride;
+} Batch;
+
+typedef struct {
+  Matrix matrix;
+  const void* const* stacked;  // The address of each source row.
+  Dtype source_dtype;
+} PackCall;
+
+typedef struct {
+  Matrix matrix;
+  const int64_t* token_ids;
+  float* out;
+  int64_t rows;
+} EmbedCall;
+
+typedef struct {
+  Matrix matrix;
+  Norm norm;
+  const float *x, *residual;  // The residual may be null.
+  float* out;
+  int64_t rows;
+} LinearCall;
+
+typedef struct {
+  Spec spec;
+  Pages pages;
+  Batch batch;
+  float *qkv, *out;
+} AttentionCall;
+
+// How a call would have left its tensors. One that finds a fault writes nothing.
+typedef enum {
+  kNone, kRowStarts, kPositions, kPastRotary, kPastTable, kPageNumber, kTokenId, kWantedRow
+} Fault;
+
+typedef enum { kLinear, kAttention, kCopyColumns, kSelectRows, kGather } StepKind;
+// A step's tensor is one of these, or starts at that number of floats a row into the scratch.
+typedef enum { kAbsent = -1, kInput = -2, kOutput = -3 } Place;
+
+// A recorded call.
+typedef struct {
+  StepKind kind;
+  bool is_selected;  // Its output has the wanted rows, not the batch's.
+  int64_t input, residual, output;
+  int64_t input_width, output_width;
+  Matrix matrix;  // `kLinear`
+  Norm norm;
+  const Spec* spec;  // `kAttention`
+  const Pages* pages;
+  int64_t first_column;    // `kCopyColumns`
+  const GatherPlan* plan;  // `kGather`
+  int64_t (*gather)(const GatherPlan*, bool, const float*, int64_t, float*);
+} Step;
+
+typedef struct {
+  const Step* steps;
+  int64_t count;
+  Batch batch;
+  const int64_t* wanted;
+  int64_t num_wanted;
+  float *x, *out, *scratch;
+  int64_t scratch_rows;
+  // `replay` starts after `done` steps and advances it. It stops after a gather for which a rank
+  // is late, and points to that gather's output. The caller finishes it, and calls again.
+  int64_t done;
+  bool is_late;
+  float* late_output;
+  int64_t late_rows;
+} ReplayCall;
+
+int64_t packed_bytes(const Matrix* matrix);
+void pack(const PackCall* call, int64_t threads);
+Fault embed(const EmbedCall* call, int64_t threads);
+void linear(const LinearCall* call, int64_t threads);
+Fault attention(const AttentionCall* call, int64_t threads);
+Fault replay(ReplayCall* call, int64_t threads);
+bool fuses_multiply_add(void);
+// Returns whether this process may now use AMX. Only a build with the opt-in paths has it.
+bool allow_amx(void);
+// Reads nearly all of a buffer, each thread in several streams, and returns the bytes read.
+int64_t read_memory(const char* data, int64_t bytes, int64_t streams, int64_t threads);
+// Runs independent multiply-adds in registers, and returns the floating-point operations done.
+int64_t multiply_and_add(int64_t rounds, int64_t threads);
+
+// The sampling library. `ops/sampling/interface.py` says what everything means.
+typedef enum { kGreedy, kCoupled, kRejection, kBlockwise } Rule;
+typedef enum { kSeeded = 1, kFinalDrafts = 2, kNoBonus = 4 } Flag;
+typedef enum { kOk, kNotFinite, kNoToken } Status;
+
+typedef struct {
+  float scale, log_min_p, top_p;
+  int32_t top_k;
+} Filters;
+
+// A row of a `Table`, which Triton reads too, so it is only aligned as its 32-bit words are.
+typedef struct {
+  Filters filters;
+  int32_t first_row, rule, flags;
+  uint32_t stream, seed_low, seed_high, context_low, context_high;
+  int32_t num_drafts, first_draft, draft_stride;
+  uint32_t draft_address_low, draft_address_high;
+} Entry;
+
+typedef struct {
+  const char* data;
+  Dtype dtype;
+  int64_t stride, vocab;
+} Logits;
+
+typedef struct {
+  Logits logits;
+  const Entry* entries;
+  int64_t count, max_threads;
+} SamplingCall;
+
+typedef struct {
+  const uint64_t* key;
+  const int64_t* earlier;
+  int64_t step, entry_stride, step_stride;
+  int64_t* tokens;
+  float* confidence;
+} DrawCall;
+
+typedef struct {
+  const uint64_t* key;
+  const int64_t* drafts;
+  Dtype draft_dtype;
+  int64_t max_drafts;
+  int32_t* out;
+} VerifyCall;
+
+typedef struct {
+  const int64_t* tokens;
+  int64_t n;
+  int32_t *token_ids, *ranks;
+  float* logprobs;
+} LogprobsCall;
+
+void sampling_draw(const SamplingCall* rows, const DrawCall* call);
+void sampling_verify(const SamplingCall* rows, const VerifyCall* call);
+void sampling_probs(const SamplingCall* rows, float* out);
+void sampling_logprobs(const SamplingCall* rows, const LogprobsCall* call);
