@@ -9,6 +9,7 @@ from torch import Tensor
 
 from specstep.ops.backend import RaggedBatch
 
+_CPU = torch.device("cpu")
 _DTYPES = {"i": torch.int32, "q": torch.int64}
 _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned differently.
 
@@ -110,7 +111,7 @@ def flatten_spans(
 
 def to_device(arrays: Sequence["array[int]"], device: torch.device) -> list[Tensor]:
     """Makes a tensor of each int32 or int64 array, without waiting for the device."""
-    if device.type == "cpu":
+    if device == _CPU:
         return [
             torch.frombuffer(values, dtype=_DTYPES[values.typecode])
             if values

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from specstep.models.architecture import Architecture
 from specstep.models.decoder_weights import DecoderWeights, LayerWeights
-from specstep.ops.backend import AttentionSpec, Backend, KvPages, RaggedBatch
+from specstep.ops.backend import AttentionSpec, Backend, KvPages, Layers, RaggedBatch
 from specstep.ranks.communicator import Communicator
 from specstep.ranks.routes import record_layers
 
@@ -49,7 +49,17 @@ class Decoder:
         ]
         layers = list(zip(weights.layers, caches, specs, strict=True))
         run = partial(_run_layers, backend, communicator, weights.heads.queries.widths, layers)
-        self._run_layers = record_layers(backend, communicator, run, weights.embedding.num_inputs)
+        width = weights.embedding.num_inputs
+        self._run_layers = record_layers(backend, communicator, run, width)
+        if communicator.size == 1:
+            run_all = partial(_run_all, run, weights)
+            self._run_all = record_layers(backend, communicator, run_all, width)
+        else:  # Few rows of logits fit the memory that a replay gathers through.
+            self._run_all = partial(_run_all, self._run_layers, weights)
+
+    def forward(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
+        """Returns `logits(hidden_states(...))`, which one CPU rank computes in a single replay."""
+        return self._run_all(self.weights.embedding.look_up(token_ids), batch, logit_rows)
 
     def hidden_states(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
         """Runs and caches a batch.
@@ -69,7 +79,13 @@ class Decoder:
         return self.weights.head.apply(hidden, self.weights.final_norm)
 
 
-# This is no method: a recording that held the decoder would keep it alive in a cycle.
+# These are no methods: a recording that held the decoder would keep it alive in a cycle.
+def _run_all(
+    layers: Layers, weights: DecoderWeights, x: Tensor, batch: RaggedBatch, wanted: Tensor
+) -> Tensor:
+    return weights.head.apply(layers(x, batch, wanted), weights.final_norm)
+
+
 def _run_layers(
     backend: Backend,
     communicator: Communicator,

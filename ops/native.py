@@ -43,7 +43,7 @@ def constant(enum: str, name: str) -> int:
 
 def pointer(tensor: torch.Tensor) -> CData:
     """Points to a tensor's first element, without keeping it alive."""
-    return ffi().cast("void *", tensor.data_ptr())
+    return ffi().NULL + tensor.data_ptr()  # Unlike `cast`, this runs no Python inside cffi.
 
 
 @functools.cache

@@ -31,6 +31,7 @@ from torch import Tensor
 
 PLACEHOLDER_TOKEN_ID = -1
 LOGITS_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_CPU = torch.device("cpu")
 
 
 class Rule(IntEnum):
@@ -137,6 +138,8 @@ _pack_entry = struct.Struct("<fffi iiiI QQ iiiQ").pack
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies a host tensor to `device` without waiting for the work queued there."""
+    if device == _CPU:  # Reading `device.type` is slow with cold caches.
+        return tensor
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -3,7 +3,9 @@ import torch
 
 from specstep.ops.backend import AttentionSpec, KvPages, RaggedBatch, RmsNorm
 from specstep.ops.cpu import CpuBackend
+from support.checkpoints import tiny_checkpoint
 from support.cpu_paths import NATIVE_PATHS, threads
+from support.native import native_engine
 
 HIDDEN = 64
 
@@ -84,3 +86,11 @@ def test_other_operations_cannot_be_recorded():
     }.items():
         with pytest.raises(ValueError, match=message):
             backend.record(function, HIDDEN)
+
+
+@pytest.mark.parametrize("rows", [[], [4], [1, 2, 3]])
+def test_a_decoders_single_replay_has_the_bits_of_its_two_calls(rows, tmp_path):
+    decoder = native_engine(tiny_checkpoint(tmp_path)).decoder
+    arguments = torch.arange(5), batch_of(0, 5), torch.tensor(rows, dtype=torch.int64)
+    expected = decoder.logits(decoder.hidden_states(*arguments))
+    assert len(expected) == len(rows) and torch.equal(decoder.forward(*arguments), expected)
