@@ -101,7 +101,8 @@ def _run_layers(
         else:
             qkv = backend.linear(x, layer.qkv, norm=layer.attention_norm)
             attended = backend.attention(qkv, cache, batch, spec)
-        attended = communicator.gather_columns(attended, widths)
+        if communicator.size > 1:
+            attended = communicator.gather_columns(attended, widths)
         if number == len(layers):  # Once it has cached them, the other rows are of no more use.
             x, attended = backend.select_rows(x, wanted), backend.select_rows(attended, wanted)
         x = layer.output.apply(attended, residual=x)
