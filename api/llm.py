@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from contextlib import aclosing, closing
+from dataclasses import fields
 from functools import partial
 from numbers import Integral
 from typing import Any, Literal, Self, TypeAlias
@@ -13,7 +14,7 @@ from specstep.chat import ChatEncoder
 from specstep.core.errors import RequestError, SpecstepError
 from specstep.core.outputs import RequestOutput
 from specstep.core.sampling_params import SamplingParams
-from specstep.core.validation import bad_value
+from specstep.core.validation import bad_value, check_choice
 from specstep.drafter import Drafter
 from specstep.executor.admission import Prompt, without_shared_state
 from specstep.executor.engine import Engine
@@ -97,30 +98,9 @@ class LLM:
         kv_cache_config: Any = None,
         disable_overlap_scheduler: bool = True,
     ) -> None:
-        settings = Settings(
-            model=model,
-            tokenizer=tokenizer,
-            draft=draft,
-            draft_len=draft_len,
-            verification=verification,
-            enable_mixed_sampler=enable_mixed_sampler,
-            quantization=quantization,
-            draft_quantization=draft_quantization,
-            tensor_parallel_size=tensor_parallel_size,
-            strict_ranks=strict_ranks,
-            random_seed=random_seed,
-            device=device,
-            max_seq_len=max_seq_len,
-            max_batch_size=max_batch_size,
-            max_num_tokens=max_num_tokens,
-            kv_cache_tokens=kv_cache_tokens,
-            enable_prefix_caching=enable_prefix_caching,
-            backend="auto" if backend == "pytorch" else backend,
-            revision=revision,
-            draft_revision=draft_revision,
-            trust_remote_code=trust_remote_code,
-            progress=progress,
-        )
+        given: dict[str, Any] = locals() | {"backend": "auto" if backend == "pytorch" else backend}
+        check_choice("quantization", quantization, (None, "int8"))
+        settings = Settings(**{f.name: given[f.name] for f in fields(Settings) if f.name in given})
         settings = apply_configs(settings, speculative_config, kv_cache_config)
         engine = start(settings)
         self._checkpoint, self._max_seq_len = engine.checkpoint, engine.limits.max_seq_len

@@ -10,36 +10,39 @@ import torch
 from specstep.core.sampling_params import MAX_DRAFT_LEN
 from specstep.core.validation import bad_value, check_choice, check_int
 from specstep.drafter import Drafter
+from specstep.drafter.pattern_pool import PoolRule
 
 _COUNTS = ("max_seq_len", "kv_cache_tokens", "tensor_parallel_size")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """See `LLM` for the meaning of each field. A bad value raises `ValueError`."""
+    """See `LLM` for each field; its configs give the last two. A bad value raises `ValueError`."""
 
     model: Any
-    tokenizer: Any
-    draft: Any
-    draft_len: int | Literal["auto"]
-    verification: Literal["auto", "rejection", "block", "coupled"]
-    enable_mixed_sampler: bool
-    quantization: Literal["int8"] | None
-    draft_quantization: Literal["auto", "int8"] | None
-    tensor_parallel_size: int | None
-    strict_ranks: bool
-    random_seed: int | None
-    device: str | torch.device
-    max_seq_len: int | None
-    max_batch_size: int
-    max_num_tokens: int
-    kv_cache_tokens: int | None
-    enable_prefix_caching: bool
-    backend: Literal["auto", "native", "transformers"]
-    revision: str | None
-    draft_revision: str | None
-    trust_remote_code: bool
-    progress: Callable[[str, int, int], None] | None
+    tokenizer: Any = None
+    draft: Any = None
+    draft_len: int | Literal["auto"] = "auto"
+    verification: Literal["auto", "rejection", "block", "coupled"] = "auto"
+    enable_mixed_sampler: bool = True
+    quantization: Literal["auto", "int8"] | None = None
+    draft_quantization: Literal["auto", "int8"] | None = "auto"
+    tensor_parallel_size: int | None = None
+    strict_ranks: bool = False
+    random_seed: int | None = None
+    device: str | torch.device = "auto"
+    max_seq_len: int | None = None
+    max_batch_size: int = 64
+    max_num_tokens: int = 512
+    kv_cache_tokens: int | None = None
+    enable_prefix_caching: bool = True
+    backend: Literal["auto", "native", "transformers"] = "auto"
+    revision: str | None = None
+    draft_revision: str | None = None
+    trust_remote_code: bool = False
+    progress: Callable[[str, int, int], None] | None = None
+    cache_fraction: float | None = None
+    pool_rule: PoolRule | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike | torch.nn.Module):
@@ -54,7 +57,7 @@ class Settings:
         if self.draft_len != "auto":
             check_int('draft_len, if not "auto",', self.draft_len, 0, MAX_DRAFT_LEN)
         check_choice("verification", self.verification, ("auto", "rejection", "block", "coupled"))
-        check_choice("quantization", self.quantization, (None, "int8"))
+        check_choice("quantization", self.quantization, ("auto", None, "int8"))
         check_choice("draft_quantization", self.draft_quantization, ("auto", None, "int8"))
         check_choice("backend", self.backend, ("auto", "native", "transformers"))
         for name in ("enable_mixed_sampler", "enable_prefix_caching", "trust_remote_code"):

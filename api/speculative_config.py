@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from specstep.core.sampling_params import MAX_DRAFT_LEN
-from specstep.core.validation import bad_value, check_int
+from specstep.core.validation import bad_value, check_choice, check_int
+from specstep.drafter.pattern_pool import PoolRule
 from specstep.settings import Settings
 
 
@@ -33,15 +34,21 @@ class DraftTargetDecodingConfig:
 class NGramDecodingConfig:
     """Drafts by copying: `LLM(draft="ngram", draft_len=max_draft_len)`.
 
-    The fields after the first have no effect: the drafter always copies from the longest match in
-    the request's own text.
+    With no other field set, it copies from the longest match in the request's own text.
+
+    Attributes:
+        max_draft_len: The drafts a step; unset chooses them for speed.
+        max_matching_ngram_size: The most tokens to match; 2 if only a field below asks for a table.
+        is_keep_all: False keeps only a pattern's first occurrence.
+        is_use_oldest: False copies from a pattern's latest occurrence, rather than its first.
+        is_public_pool: True copies from other requests of the same `cache_salt` too.
     """
 
     max_draft_len: int | None = None
-    max_matching_ngram_size: int = 2
-    is_keep_all: bool = True
-    is_use_oldest: bool = True
-    is_public_pool: bool = True
+    max_matching_ngram_size: int | None = None
+    is_keep_all: bool | None = None
+    is_use_oldest: bool | None = None
+    is_public_pool: bool | None = None
     decoding_type: ClassVar[str] = "NGram"
 
     def __post_init__(self) -> None:
@@ -55,7 +62,8 @@ class KvCacheConfig:
     Attributes:
         enable_block_reuse: False turns `enable_prefix_caching` off.
         max_tokens: Sets `kv_cache_tokens`.
-        free_gpu_memory_fraction: Has no effect: only `max_tokens` sizes the cache.
+        free_gpu_memory_fraction: The most of the device's free memory, a CPU's too, that the
+            caches may take. With `max_tokens`, the lower limit holds.
     """
 
     enable_block_reuse: bool = True
@@ -80,13 +88,28 @@ def _draft_settings(config: Any) -> dict[str, Any]:
     if kind not in (DraftTargetDecodingConfig.decoding_type, NGramDecodingConfig.decoding_type):
         wanted = "a DraftTargetDecodingConfig or an NGramDecodingConfig"
         raise bad_value("speculative_config", kind or config, wanted)
-    length = config.max_draft_len
+    length, copies = config.max_draft_len, kind == NGramDecodingConfig.decoding_type
     return {
-        "draft": "ngram" if kind == NGramDecodingConfig.decoding_type else _draft_model(config),
+        "draft": "ngram" if copies else _draft_model(config),
+        "pool_rule": _pool_rule(config) if copies else None,
         "draft_len": (
             "auto" if length is None else check_int("max_draft_len", length, 0, MAX_DRAFT_LEN)
         ),
     }
+
+
+def _pool_rule(config: Any) -> PoolRule | None:
+    size = getattr(config, "max_matching_ngram_size", None)
+    switches = {
+        n: getattr(config, n, None) for n in ("is_keep_all", "is_use_oldest", "is_public_pool")
+    }
+    for name, value in switches.items():
+        check_choice(name, value, (None, False, True))
+    keeps_all, oldest, is_public = switches.values()
+    if size is None and not (oldest or is_public or keeps_all is False):
+        return None
+    size = 2 if size is None else check_int("max_matching_ngram_size", size, 1, MAX_DRAFT_LEN)
+    return PoolRule(size, oldest is not False or keeps_all is False, bool(is_public))
 
 
 def _draft_model(config: Any) -> Any:
@@ -103,7 +126,11 @@ def _cache_settings(config: Any, settings: Settings) -> dict[str, Any]:
     if config.max_tokens is not None and settings.kv_cache_tokens is not None:
         raise ValueError("give either kv_cache_config.max_tokens or kv_cache_tokens, not both")
     size = settings.kv_cache_tokens if config.max_tokens is None else config.max_tokens
+    fraction = getattr(config, "free_gpu_memory_fraction", None)
+    if fraction is not None and not (type(fraction) in (int, float) and 0 < fraction <= 1):
+        raise bad_value("free_gpu_memory_fraction", fraction, "above 0 and at most 1")
     return {
+        "cache_fraction": fraction,
         "enable_prefix_caching": settings.enable_prefix_caching and config.enable_block_reuse,
         "kv_cache_tokens": size,
     }

@@ -1,88 +1,144 @@
-"""Loads an `LLM`'s parts on one rank or several, once the ranks agree on what to load."""
+"""Starts an `LLM`'s engine, or a model for a loop of one's own, on one rank or several."""
 
 import dataclasses
+import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
 from specstep import __version__
-from specstep.assembly import assemble
-from specstep.core.errors import RankError
+from specstep.assembly import assemble, load_draft, load_target, open_checkpoint
+from specstep.core.validation import bad_value, check_choice
 from specstep.drafter import Drafter
 from specstep.executor.engine import Engine
 from specstep.executor.lockstep import LockstepEngine
-from specstep.models.checkpoint import Checkpoint
-from specstep.ranks.communicator import SingleRank, T
+from specstep.pairing import find_translation
+from specstep.ranks.agreement import require_same
+from specstep.ranks.communicator import SingleRank, as_communicator
 from specstep.ranks.group import RankGroup
 from specstep.ranks.launch import launched_size, refuse_copies
 from specstep.ranks.launcher import start_ranks
 from specstep.ranks.mpi_world import join_world
 from specstep.ranks.placement import agree_on_cpu_path, choose_device, divide_cores
-from specstep.ranks.routes import choose_route, shares_memory
+from specstep.ranks.routes import choose_route
 from specstep.ranks.shipping import pack
 from specstep.settings import Settings
 
 # Hosts may keep a model in different places, so models are compared by content instead.
 _MODEL_SETTINGS = ("model", "tokenizer", "revision", "draft_revision")
 _LOCAL_SETTINGS = (*_MODEL_SETTINGS, "tensor_parallel_size", "progress")
-
-
-class _OwnCopy(SingleRank):
-    """Lets each rank hold a whole model, whose cache is still sized with the other ranks."""
-
-    def __init__(self, group: RankGroup) -> None:
-        self._group = group
-
-    def all_gather(self, value: T) -> list[T]:
-        return self._group.all_gather(value)
+_ENGINE_OPTIONS = (
+    "tokenizer quantization tensor_parallel_size device max_seq_len max_batch_size kv_cache_tokens "
+    "backend revision trust_remote_code progress"
+)
 
 
 def start(settings: Settings) -> Engine:
     """Works alone, joins `mpirun`'s ranks or starts others, and loads the models."""
-    refuse_copies(settings.tensor_parallel_size)
-    size = settings.tensor_parallel_size or launched_size()
+    size = _count_ranks(settings)
     if size == 1:
         checkpoint, executor = assemble(settings, SingleRank())
         return Engine(executor, checkpoint, settings.enable_prefix_caching)
-    if launched_size() == 1:
-        follow = partial(_follow, dataclasses.replace(settings, progress=None))
-        group = start_ranks(pack("an argument of LLM", follow), size)
-        return start_in_group(settings, group, has_followers=True)
-    if size != launched_size():
+    if launched_size() > 1:
+        return start_in_group(settings, join_world())
+    follow = partial(_follow, dataclasses.replace(settings, progress=None))
+    group = start_ranks(pack("an argument of LLM", follow), size)
+    return start_in_group(settings, group, has_followers=True)
+
+
+def start_in_group(settings: Settings, group: RankGroup, *, has_followers: bool = False) -> Engine:
+    """Loads this rank's share. If that fails, the other ranks raise `RankError` with the cause."""
+    with _loading_in(group, settings) as placed:
+        checkpoint, executor = assemble(placed, group)
+    shares_prefixes = settings.enable_prefix_caching
+    return LockstepEngine(executor, checkpoint, shares_prefixes, group, has_followers)
+
+
+def load_engine(
+    model: str | os.PathLike[str] | torch.nn.Module,
+    *,
+    draft_for: Any = None,
+    communicator: Any = None,
+    **options: Any,
+) -> Any:
+    """Loads the engine that `LLM` would use, for a loop of your own.
+
+    Under `mpirun` the model is split over all ranks, which must then make the same calls on it.
+
+    Args:
+        model: A hub name, a folder, or a transformers model.
+        draft_for: The target's engine, if this is its draft. It then speaks the target's token
+            ids, joins its ranks, is on its device, and by default is as cheap as pays there.
+        communicator: An mpi4py communicator to split the model over, instead of all ranks.
+        **options: `tokenizer`, `quantization`, `tensor_parallel_size`, `device`, `max_seq_len`,
+            `max_batch_size`, `kv_cache_tokens`, `backend`, `revision`, `trust_remote_code` and
+            `progress`, as for `LLM`.
+
+    Returns:
+        A `ModelEngine` and `BoundedCache`. A target's also has `tokenizer`, `eos_token_ids`, and
+        the `communicator` to give `TorchSampler`.
+    """
+    if unknown := options.keys() - _ENGINE_OPTIONS.split():
+        raise TypeError(f"load_engine takes no {min(unknown)}; its options are {_ENGINE_OPTIONS}")
+    places = [draft_for, communicator, options.get("tensor_parallel_size")]
+    if sum(place is not None for place in places) > 1:
+        raise ValueError("give only one of draft_for, communicator and tensor_parallel_size")
+    if draft_for is not None:
+        if not hasattr(draft_for, "checkpoint"):
+            raise bad_value("draft_for", draft_for, "a target from load_engine")
+        options = {"quantization": "auto", "device": draft_for.device} | options
+    else:
+        check_choice("quantization", options.get("quantization"), (None, "int8"))
+    settings = Settings(model=model, **options)
+    if draft_for is not None or communicator is not None:
+        ranks = draft_for.communicator if communicator is None else as_communicator(communicator)
+    elif (size := _count_ranks(settings)) > launched_size():
+        raise ValueError(f"tensor_parallel_size={size} needs mpirun: each rank runs your loop")
+    else:
+        ranks = SingleRank() if size == 1 else join_world()
+    loading = (
+        _loading_in(ranks, settings) if isinstance(ranks, RankGroup) else nullcontext(settings)
+    )
+    with loading as settings:
+        checkpoint = open_checkpoint(settings, ranks)
+        if draft_for is None:
+            return load_target(checkpoint, settings, ranks)
+        translation = find_translation(draft_for.checkpoint, checkpoint)
+        return load_draft(checkpoint, settings, draft_for, translation)
+
+
+def _count_ranks(settings: Settings) -> int:
+    refuse_copies(settings.tensor_parallel_size)
+    size = settings.tensor_parallel_size or launched_size()
+    if 1 not in (size, launched_size()) and size != launched_size():
         raise ValueError(f"tensor_parallel_size is {size}, but mpirun has {launched_size()} ranks")
-    return start_in_group(settings, join_world())
+    return size
 
 
 def _follow(settings: Settings, group: RankGroup) -> None:
     start_in_group(settings, group).follow()
 
 
-def start_in_group(settings: Settings, group: RankGroup, *, has_followers: bool = False) -> Engine:
-    """Loads this rank's share. If that fails, the other ranks raise `RankError` with the cause."""
+@contextmanager
+def _loading_in(group: RankGroup, settings: Settings) -> Iterator[Settings]:
+    """Yields the settings with this rank's device, and tells the others of any failure."""
     try:
-        _require_same(group, {"specstep's version": __version__})
+        require_same(group, {"specstep's version": __version__})
         device = choose_device(settings.resolve_device(), group)
-        _require_same(group, _describe(settings, device))
-        agree_on_cpu_path(group)
-        divide_cores(group)
-        choose_route(device, group)
-        # Only through shared memory does a small model gain more by a split than it spends on it.
-        splits_draft = shares_memory(group)
-        checkpoint, executor = assemble(
-            dataclasses.replace(settings, device=device),
-            group,
-            draft_communicator=group if splits_draft else _OwnCopy(group),
-            check_models=partial(_require_same_models, group),
-        )
-        _require_same(group, {"the kernels": getattr(executor.engine, "kernels", None)})
+        require_same(group, _describe(settings, device))
+        if not group.is_placed:
+            group.is_placed = True
+            agree_on_cpu_path(group)
+            divide_cores(group)
+            choose_route(device, group)
+        yield dataclasses.replace(settings, device=device)
     except BaseException as error:
         group.close(error)
         raise
-    shares_prefixes = settings.enable_prefix_caching
-    return LockstepEngine(executor, checkpoint, shares_prefixes, group, has_followers)
 
 
 def _describe(settings: Settings, device: torch.device) -> dict[str, Any]:
@@ -95,19 +151,3 @@ def _describe(settings: Settings, device: torch.device) -> dict[str, Any]:
         facts["draft"] = "a model"
     facts["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     return facts | {"torch's version": str(torch.__version__), "processor": platform.machine()}
-
-
-def _require_same_models(group: RankGroup, target: Checkpoint, draft: Checkpoint | None) -> None:
-    fingerprints = {"the model": target.fingerprint, "the draft": draft and draft.fingerprint}
-    _require_same(group, fingerprints)
-
-
-def _require_same(group: RankGroup, facts: Mapping[str, Any]) -> None:
-    first, *others = group.all_gather(facts)
-    for rank, other in enumerate(others, 1):
-        for name, value in first.items():
-            if other.get(name) != value:
-                raise RankError(
-                    f"the ranks differ in {name}: "
-                    f"rank 0 has {value!r} and rank {rank} has {other.get(name)!r}"
-                )

@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 
 
-class Alternate(NamedTuple):
-    """Another guess at the token after the first `depth` drafts."""
-
-    depth: int
-    token: int
+def chain_length(parents: Sequence[int]) -> int:
+    """Counts the first drafts of a tree that follow one another."""
+    return next((node for node, parent in enumerate(parents) if parent != node - 1), len(parents))
 
 
 @dataclass(slots=True)
@@ -29,8 +26,10 @@ class Feed:
         return_generation_logits: When no feed of a pass sets it, the caller needs only each
             row's likeliest token, and an engine may return those ids in place of logits.
         cache_salt: Sequences with the same salt may share cached prefixes; `None` shares nothing.
-        alternates: Each is run in place of its draft and is not cached. Their logits come after
-            those of all feeds. Only `LLM`'s own engine on a CPU is ever given any.
+        parents: `None` for a chain. Otherwise each draft's parent among them, or -1 under the
+            root: a chain comes first, and then side drafts, each in place of one of the chain's.
+            Only an engine whose `runs_side_drafts` is true is given any.
+        hidden_layers: Asks for a `PassOutput` with the input of each of these layers.
     """
 
     request_id: int
@@ -40,12 +39,19 @@ class Feed:
     num_logits: int = 1
     return_generation_logits: bool = True
     cache_salt: str | None = None
-    alternates: Sequence[Alternate] = ()
+    parents: Sequence[int] | None = None
+    hidden_layers: Sequence[int] = ()
 
     @property
     def length(self) -> int:
         """The length of the sequence, which is what the engine has cached after the pass."""
-        return self.num_tokens + len(self.drafts)
+        num_drafts = len(self.drafts) if self.parents is None else chain_length(self.parents)
+        return self.num_tokens + num_drafts
+
+    @property
+    def num_side_drafts(self) -> int:
+        """The drafts after the chain. They have rows of logits, but are not cached."""
+        return self.num_tokens + len(self.drafts) - self.length
 
     def missing(self, num_cached: int) -> list[int]:
         """Lists the sequence's tokens after the first `num_cached`, waiting for a GPU's drafts."""

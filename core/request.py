@@ -1,17 +1,12 @@
 """A request's state, and the stop rules."""
 
 import copy
-import operator
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
 from functools import partial
 
-from torch import Tensor
-
 from specstep.core.errors import RequestError
-from specstep.core.feed import Alternate, Feed
+from specstep.core.feed import Feed
 from specstep.core.grammar import Grammar
 from specstep.core.results import (
     FinishReason,
@@ -21,13 +16,14 @@ from specstep.core.results import (
     TokenSource,
 )
 from specstep.core.sampling_params import SamplingParams
+from specstep.core.step import NO_DRAFT
+from specstep.core.step_views import StepViews
 from specstep.core.text import OutputText, Tokenizer, own_eos
 from specstep.core.token_hash import extend_hash
 from specstep.core.validation import check_int, check_token_ids
-from specstep.core.watched_list import WatchedList
 
 
-class LlmRequest:
+class LlmRequest(StepViews):
     """One sequence being generated.
 
     Args:
@@ -45,20 +41,10 @@ class LlmRequest:
         tokens: The prompt and the output so far.
         first_counted: The place in `tokens` from which the presence and frequency penalties count.
         group: Requests of one caller have the same. A scheduler lets no group shut out the others.
-        draft_tokens: The drafts that the next step verifies, and thereby uses up: a list, or a
-            `[k]` int64 tensor that stays on a GPU.
-        draft_logits: `[k, vocab]` raw logits that they were drawn from, or `None`.
-        drawn_tokens: What a sampler has drawn for the next step.
-        drafts_were_replaced: Whether the drafts were changed after their logits were set.
-        drafts_are_predicted: Whether the drafts are copied from `sampling_params.prediction`.
-        verified_drafts: The drafts of the last step.
+        tenant: Only requests with the same may copy drafts from one another.
         speculation: How well all drafts have fared.
         prediction_speculation: The same for those copied from the prediction.
-        py_num_accepted_draft_tokens: The drafts that the last step kept.
-        alternates: Other guesses at this step's drafts, which `draft_len="auto"` adds.
-        took_alternate: Whether the last step kept one of them, after those drafts.
-        max_drafts: The most drafts that a scheduler has room for in this step, if it says.
-        context_chunk: The positions that this step runs, while a prompt is fed in chunks.
+        num_disputes: The steps in which ranks have had different drafts for it.
         finish_reason: `None` until the request ends.
         stop_reason: The stop string or stop token that ended it.
         error: Why it ended with `"error"`.
@@ -82,6 +68,7 @@ class LlmRequest:
         self.sampling_params = params
         self.sample_index = check_int("sample_index", sample_index or 0)
         self.group: int | None = None
+        self.tenant = cache_salt
         self.cache_salt = cache_salt
         self.grammar = grammar
         self.tokens = list(check_token_ids("the prompt", prompt_token_ids))
@@ -107,25 +94,14 @@ class LlmRequest:
         self.prediction_ids = _encode_prediction(params, tokenizer)
         self.output_text = _start_text(params, tokenizer, self.tokens)
         self._scores_prompt = params.prompt_logprobs is not None
-        self._begin_output(return_generation_logits)
+        self.return_generation_logits = return_generation_logits
+        self._begin_output()
 
-    def _begin_output(self, return_generation_logits: bool) -> None:
-        self.draft_tokens: list[int] | Tensor = []
-        self.draft_logits: Tensor | None = None
-        self.drawn_tokens: list[int | Tensor] = []
-        self.drafts_are_predicted = self.drafts_were_replaced = False
-        self.verified_drafts: list[int] | Tensor = []
-        self._verified_logits: Tensor | None = None
-        self._shows_verified = False
-        self._target_probs: Tensor | Callable[[], Tensor] | None = None
-        self.py_num_accepted_draft_tokens = 0
-        self.alternates: Sequence[Alternate] = ()
-        self.took_alternate = False
-        self.py_result = PyResult(return_generation_logits)
+    def _begin_output(self) -> None:
+        self.py_result = PyResult()
         self.speculation = SpeculationStats()
         self.prediction_speculation = SpeculationStats()
-        self.max_drafts: int | None = None
-        self.context_chunk: range | None = None
+        self.num_disputes = 0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.error: str | None = None
@@ -137,74 +113,8 @@ class LlmRequest:
         other.request_id, other.sample_index = self.request_id + sample_index, sample_index
         other.tokens, other.grammar, other._scores_prompt = self.tokens.copy(), grammar, False
         other.output_text = self.output_text and self.output_text.fork()
-        other._begin_output(self.return_generation_logits)
+        other._begin_output()
         return other
-
-    @property
-    def py_request_id(self) -> int:
-        """`request_id`, under TensorRT-LLM's name."""
-        return self.request_id
-
-    @property
-    def return_generation_logits(self) -> bool:
-        """Whether `py_result.generation_logits` is kept."""
-        return self.py_result.return_generation_logits
-
-    @return_generation_logits.setter
-    def return_generation_logits(self, keep: bool) -> None:
-        self.py_result.return_generation_logits = keep
-
-    @property
-    def py_draft_tokens(self) -> list[int]:
-        """This step's drafts. Reading them waits for a GPU that still holds them.
-
-        A step uses them up. They can be read until the next step asks for `feed` or `num_logits`.
-        """
-        is_used = self.shows_used_drafts
-        drafts = self.verified_drafts if is_used else self.draft_tokens
-        listed = drafts.tolist() if isinstance(drafts, Tensor) else drafts
-        is_watched = is_used or self.draft_logits is not None
-        return WatchedList(listed, self._take_edited_drafts) if is_watched else listed
-
-    @py_draft_tokens.setter
-    def py_draft_tokens(self, tokens: Sequence[int] | Tensor | None) -> None:
-        self._take_edited_drafts([])
-        on_device = isinstance(tokens, Tensor) and tokens.device.type != "cpu"
-        if isinstance(tokens, Tensor):
-            self.draft_tokens = tokens.long() if on_device else tokens.tolist()
-        else:
-            self.draft_tokens = [] if tokens is None else list(tokens)
-
-    @property
-    def py_draft_logits(self) -> Tensor | None:
-        """The `[k, vocab]` raw logits that `py_draft_tokens` were drawn from, or `None`."""
-        is_used = self.shows_used_drafts and self.draft_logits is None
-        return self._verified_logits if is_used else self.draft_logits
-
-    @py_draft_logits.setter
-    def py_draft_logits(self, logits: Tensor | None) -> None:
-        self.draft_logits, self._verified_logits = logits, None
-        if self.drafts_were_replaced:
-            self.drafts_were_replaced, self.drawn_tokens = False, []
-
-    @property
-    def shows_used_drafts(self) -> bool:
-        """Whether `py_draft_tokens` are still the last step's."""
-        return self._shows_verified and not len(self.draft_tokens)
-
-    @property
-    def py_target_probs(self) -> Tensor | None:
-        """The last step's `[k + 1, vocab]` target probabilities after all options.
-
-        The sampler leaves a function here, which runs when they are first read.
-        """
-        if callable(self._target_probs):
-            self._target_probs = self._target_probs()
-        return self._target_probs
-
-    @py_target_probs.setter
-    def py_target_probs(self, probs: Tensor | Callable[[], Tensor] | None) -> None:
-        self._target_probs = probs
 
     @property
     def prompt_token_ids(self) -> list[int]:
@@ -250,25 +160,25 @@ class LlmRequest:
     @property
     def num_logits(self) -> int:
         """This step's rows of target logits: one, and one more for each draft or prompt logprob."""
-        self._hide_used_drafts()
+        self.used_draft = NO_DRAFT
         rows = len(self.context_chunk or self.tokens) if self.wants_prompt_logits else 1
-        return rows + len(self.draft_tokens)
+        return rows + len(self.draft.tokens)
 
-    def get_tokens(self, beam: int = 0) -> list[int]:
-        """Returns a copy of the prompt and the output. There is only beam 0."""
-        return self.tokens.copy()
+    def feed(self, hidden_layers: Sequence[int] = ()) -> Feed:
+        """Describes what the target must run for this request in this step.
 
-    def feed(self) -> Feed:
-        """Describes what the target engine must run for this request in this step."""
-        end = self.context_chunk.stop if self.context_chunk else len(self.tokens)
+        Args:
+            hidden_layers: The drafter's.
+        """
         return Feed(
             self.request_id,
             self.tokens,
-            end,
-            self.draft_tokens,
+            self.context_chunk.stop if self.context_chunk else len(self.tokens),
+            self.draft.tokens,
             self.num_logits,
             cache_salt=self.cache_salt,
-            alternates=self.alternates,
+            parents=self.draft.parents,
+            hidden_layers=hidden_layers,
         )
 
     def room_for_drafts(self, max_seq_len: int = sys.maxsize) -> int:
@@ -279,23 +189,6 @@ class LlmRequest:
             limits.append(params.max_tokens - self.num_output_tokens - 1)
         return max(min(limit for limit in limits if limit is not None), 0)
 
-    def clear_drafts(self) -> None:
-        """Forgets the drafts and their logits."""
-        self._use_up_drafts()
-        self._hide_used_drafts()
-        self.alternates = ()
-
-    def drop_logits(self) -> None:
-        """Lets go of the last step's rows, which may hold a whole batch's in memory."""
-        self.py_target_probs = self.py_draft_logits = None
-
-    def count_drawn(self) -> int:
-        """Counts the first drafts that a sampler drew. Those on a GPU are not looked at."""
-        drafts, drawn = self.draft_tokens, self.drawn_tokens
-        if isinstance(drafts, Tensor) and not drafts.is_cpu:
-            return min(len(drafts), len(drawn))
-        return [*map(operator.eq, drafts, map(int, drawn)), False].index(False)
-
     def ends_with(self, drafts: Sequence[int], max_seq_len: int) -> bool:
         """Says whether a stop rule would end the request if it kept these legal drafts."""
         trial = copy.copy(self)
@@ -305,13 +198,12 @@ class LlmRequest:
             trial._add_token(token, max_seq_len, self._is_end(token, drafts[:depth]))
         return trial.is_finished or bool(self.grammar and self.grammar.is_complete_after(drafts))
 
-    def num_kept_of(self, drafts: list[int] | Tensor) -> int:
-        """Counts what the last step kept of a drafter's own `drafts`; 0 if others replaced them."""
-        were_verified = drafts is self.verified_drafts or drafts is self.draft_tokens
-        return self.py_num_accepted_draft_tokens if were_verified else 0
-
     def add_step(
-        self, tokens: Sequence[int], max_seq_len: int, logprobs: Sequence[TokenLogprobs] = ()
+        self,
+        tokens: Sequence[int],
+        max_seq_len: int,
+        logprobs: Sequence[TokenLogprobs] = (),
+        took_side_draft: bool = False,
     ) -> int:
         """Appends one step's tokens, up to the first at which plain decoding would stop.
 
@@ -319,12 +211,14 @@ class LlmRequest:
             tokens: The accepted drafts and then the target's own token.
             max_seq_len: The context limit.
             logprobs: One entry for each token, if the request asked for them.
+            took_side_draft: Whether the last accepted draft is one.
 
         Returns:
             The number of tokens appended.
         """
-        num_drafts, num_accepted = len(self.draft_tokens), len(tokens) - 1
-        last: TokenSource = "corrected" if num_accepted < num_drafts else "bonus"
+        num_drafts, num_accepted = len(self.draft.chain), len(tokens) - 1
+        is_corrected = num_accepted < num_drafts and not took_side_draft
+        last: TokenSource = "corrected" if is_corrected else "bonus"
         kept = 0
         if self.sampling_params.max_tokens == 0:
             self.finish("length")
@@ -334,35 +228,12 @@ class LlmRequest:
             self._add_token(tokens[kept], max_seq_len, self._is_end(tokens[kept]))
             kept += 1
         self.py_result.logprobs.extend(logprobs[:kept])
-        self.context_chunk = None
-        self.took_alternate = False
-        self.py_num_accepted_draft_tokens = min(kept, num_accepted)
-        step = SpeculationStats(num_drafts, self.py_num_accepted_draft_tokens, 1)
+        step = SpeculationStats(num_drafts, min(kept, num_accepted), 1)
         self.speculation += step
-        if self.drafts_are_predicted:
+        if self.draft.is_predicted:
             self.prediction_speculation += step
-        self.verified_drafts, self._verified_logits = self.draft_tokens, self.draft_logits
-        self._use_up_drafts()
-        self._shows_verified = True
+        self._end_step(step.accepted, took_side_draft)
         return kept
-
-    @contextmanager
-    def past_alternate(self) -> Iterator[None]:
-        """Makes a plain step within the block count as the end of the step before it.
-
-        That step's correction was one of its alternates, and so turns into an accepted draft.
-        """
-        drafts = self.verified_drafts, self._verified_logits, self.alternates
-        outcome = self.py_num_accepted_draft_tokens, self._target_probs
-        length = len(self.tokens)
-        self.clear_drafts()
-        yield
-        self.verified_drafts, self._verified_logits, self.alternates = drafts
-        self.py_num_accepted_draft_tokens, self._target_probs = outcome
-        if len(self.tokens) > length:
-            self.took_alternate = True
-            self.py_result.token_sources[-2:] = "accepted", "bonus"
-            self.speculation += SpeculationStats(accepted=1, steps=-1)
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
         """Ends the request, unless it has ended already."""
@@ -377,19 +248,6 @@ class LlmRequest:
         if self._num_hashed < len(self.tokens):
             self._hash = extend_hash(self._hash, self.tokens[self._num_hashed :])
             self._num_hashed = len(self.tokens)
-
-    def _use_up_drafts(self) -> None:
-        self.draft_tokens, self.draft_logits, self.drawn_tokens = [], None, []
-        self.drafts_are_predicted = self.drafts_were_replaced = False
-
-    def _take_edited_drafts(self, drafts: list[int]) -> None:
-        # Even if they are equal: a test that is chosen by the tokens drawn is biased too.
-        self.drafts_were_replaced |= self.draft_logits is not None and len(self.draft_tokens) > 0
-        self._hide_used_drafts()
-        self.draft_tokens = drafts
-
-    def _hide_used_drafts(self) -> None:
-        self._shows_verified, self._verified_logits = False, None
 
     def _is_end(self, token: int, drafts: Sequence[int] = ()) -> bool:
         grammar = self.grammar
@@ -410,28 +268,6 @@ class LlmRequest:
             self.finish("stop")
         elif self.num_output_tokens == params.max_tokens or len(self.tokens) >= max_seq_len:
             self.finish("length")
-
-
-@dataclass
-class ScheduledRequests:
-    """One step's requests, in the order of their rows of logits.
-
-    Attributes:
-        context_requests: Those whose prompt is being fed.
-        generation_requests: Those that have a token already, and may get drafts.
-    """
-
-    context_requests: list[LlmRequest] = field(default_factory=list)
-    generation_requests: list[LlmRequest] = field(default_factory=list)
-
-    @property
-    def batch_size(self) -> int:
-        """The number of requests."""
-        return len(self.context_requests) + len(self.generation_requests)
-
-    def all_requests(self) -> list[LlmRequest]:
-        """Lists the context requests and then the generation requests."""
-        return [*self.context_requests, *self.generation_requests]
 
 
 def _require(tokenizer: Tokenizer | None, option: str) -> Tokenizer:

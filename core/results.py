@@ -26,7 +26,7 @@ class SpeculationStats:
     """How well speculation went.
 
     Attributes:
-        drafted: Draft tokens that the target checked. A draft and its alternates count as one.
+        drafted: Draft tokens that the target checked. Side drafts do not add to it.
         accepted: Those of them that are in the output.
         steps: Passes of the target that gave tokens, the prompt's included.
     """
@@ -51,22 +51,19 @@ class PyResult:
     """Values for each token.
 
     Attributes:
-        return_generation_logits: Whether to keep the logits behind each token.
         logprobs: One entry for each output token, if they were asked for.
         prompt_logprobs: One entry for each prompt token, if asked for; the first is `None`.
         token_sources: How each output token came about.
     """
 
-    return_generation_logits: bool = False
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprobs | None] = field(default_factory=list)
     token_sources: list[TokenSource] = field(default_factory=list)
     _logits: list[Tensor] = field(default_factory=list, repr=False)
 
     def append_generation_logits(self, logits: Tensor) -> None:
-        """Keeps a copy of raw `[steps, vocab]` logits if `return_generation_logits` is set."""
-        if self.return_generation_logits:
-            self._logits.append(logits.clone())
+        """Keeps a copy of raw `[steps, vocab]` logits."""
+        self._logits.append(logits.clone())
 
     @property
     def generation_logits(self) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Drafters, and the choice of draft length."""
+"""The ways to draft."""
 
 from specstep.drafter.base import Drafter
 from specstep.drafter.model_drafter import ModelDrafter

@@ -1,24 +1,32 @@
 """The interface of a drafter."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
-from specstep.core.request import ScheduledRequests
+from specstep.core.request import LlmRequest
+from specstep.core.scheduled import ScheduledRequests
+from specstep.core.step import Copy, Cost, PassOutput
+from specstep.drafter.pass_cost import PassCost
 from specstep.models.engine import ModelEngine
+from specstep.sampler import SampleState
 
 
 class Drafter(ABC):
     """Guesses the next tokens of each request. No guess can change what the target outputs.
 
+    Only `prepare_draft_tokens` must be written. The last three methods state its cost to a budget.
+
     Attributes:
         max_draft_len: The most drafts that it gives a request in one step.
+        hidden_layers: The target's layers whose input `observe` needs.
+        engines: The models that it runs.
+        weighs_each_draft: Whether it stops by itself where a plan's odds and prices say so.
     """
 
     max_draft_len: int = 16
-
-    @property
-    def engines(self) -> list[ModelEngine]:
-        """The models that it runs."""
-        return []
+    hidden_layers: Sequence[int] = ()
+    engines: Sequence[ModelEngine] = ()
+    weighs_each_draft = False
 
     @abstractmethod
     def prepare_draft_tokens(self, scheduled: ScheduledRequests) -> None:
@@ -28,5 +36,22 @@ class Drafter(ABC):
         `py_draft_logits` only if the drafts are just those that `TorchSampler.sample_drafts` drew.
         """
 
+    def observe(  # noqa: B027  Most drafters need only the tokens.
+        self, scheduled: ScheduledRequests, outputs: PassOutput, state: SampleState
+    ) -> None:
+        """Sees every pass of the target, prompts too, and `state.verdict`, before it is applied."""
+
     def free(self, request_id: int) -> None:  # noqa: B027  Most drafters keep nothing.
         """Drops what is kept for a request that has ended or been preempted."""
+
+    def guess_cost(self, target: Cost) -> PassCost | None:
+        """Guesses the time of a pass that adds one draft to each request; `None` if it has none."""
+        return PassCost(target(1) / 20, free_rows=16)
+
+    def count_unread(self, request: LlmRequest) -> int:
+        """Counts the tokens that it would have to run before a request's first draft."""
+        return 1
+
+    def find_copy(self, request: LlmRequest, limit: int) -> Copy | None:
+        """Offers up to `limit` drafts that take no pass. A plan may then say to use them."""
+        return None

@@ -1,30 +1,15 @@
 """Finds what to copy from the prompt, the output, or the caller's prediction."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import cycle, islice
 from weakref import WeakValueDictionary
 
 from specstep.core.request import LlmRequest
+from specstep.core.step import Copy
 from specstep.drafter.suffix_automaton import SuffixAutomaton
 
 _EDIT_SPAN = 32
 _SURE_MATCH = 3
-
-
-@dataclass(frozen=True, slots=True)
-class Match:
-    """What followed an earlier occurrence of a request's last tokens.
-
-    Attributes:
-        tokens: The tokens to copy.
-        length: How many of the request's last tokens matched.
-        is_prediction: Whether the occurrence is in the caller's prediction.
-    """
-
-    tokens: list[int]
-    length: int
-    is_prediction: bool = False
 
 
 class _PredictionCursor:
@@ -54,9 +39,9 @@ class _PredictionCursor:
         if self._length >= _SURE_MATCH:
             self._anchor = self._position
 
-    def match(self, limit: int) -> Match | None:
+    def match(self, limit: int) -> Copy | None:
         tokens = list(self._prediction[self._position : self._position + limit])
-        return Match(tokens, self._length, is_prediction=True) if tokens and self._length else None
+        return Copy(tokens, self._length, is_prediction=True) if tokens and self._length else None
 
 
 class Copier:
@@ -68,7 +53,7 @@ class Copier:
         self._cursors: dict[int, _PredictionCursor] = {}
         self._shared: WeakValueDictionary[tuple[int, ...], SuffixAutomaton] = WeakValueDictionary()
 
-    def find_match(self, request: LlmRequest, limit: int) -> Match | None:
+    def find_match(self, request: LlmRequest, limit: int) -> Copy | None:
         """Returns the best match, with at most `limit` tokens to copy."""
         repeated, predicted = self._in_history(request, limit), self._in_prediction(request, limit)
         if repeated and predicted:
@@ -109,14 +94,14 @@ class Copier:
             index = self._shared[tokens] = SuffixAutomaton(tokens)
         return index
 
-    def _in_history(self, request: LlmRequest, limit: int) -> Match | None:
+    def _in_history(self, request: LlmRequest, limit: int) -> Copy | None:
         length, end = self._history(request).repeat
         if not length:
             return None
         # A copy that runs into the end of the text is in a loop, so it goes round again.
-        return Match(list(islice(cycle(request.tokens[end : end + limit]), limit)), length)
+        return Copy(list(islice(cycle(request.tokens[end : end + limit]), limit)), length)
 
-    def _in_prediction(self, request: LlmRequest, limit: int) -> Match | None:
+    def _in_prediction(self, request: LlmRequest, limit: int) -> Copy | None:
         if not request.prediction_ids:
             return None
         if request.request_id not in self._cursors:

@@ -1,58 +1,57 @@
 """Drafts with a small model."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from specstep.core.errors import SpecstepError
 from specstep.core.feed import Feed
-from specstep.core.request import LlmRequest, ScheduledRequests
+from specstep.core.request import LlmRequest
+from specstep.core.scheduled import ScheduledRequests
+from specstep.core.step import Cost, Draft, shared_length
 from specstep.core.validation import check_int
 from specstep.drafter.base import Drafter
-from specstep.models.engine import BoundedCache, ModelEngine
+from specstep.drafter.copier import Copier
+from specstep.drafter.lookahead import Lookahead
+from specstep.drafter.pass_cost import PassCost
+from specstep.drafter.weighing import Scales
+from specstep.models.engine import BoundedCache, ModelEngine, logits_of
 from specstep.sampler import TorchSampler
-
-Proceed: TypeAlias = Callable[[list[LlmRequest], list[float]], Sequence[bool]]
+from specstep.sampler.logprobs import to_host
 
 
 @dataclass(slots=True)
 class _Sequence:
-    """A request's tokens as the draft is fed them: 0 stands for any that it does not have."""
+    """What the draft model has been fed of one request.
+
+    Attributes:
+        tokens: The request's when it last drafted; 0 stands for any that the model does not have.
+        drafts: Those that followed, on a GPU for as long as they are being drawn.
+        limit: The most that fit.
+        num_disputes: The request's at that time.
+        logits: The view of the buffer that it was given.
+    """
 
     request: LlmRequest
     tokens: list[int] = field(default_factory=list)
+    drafts: list[int] | Tensor = field(default_factory=list)
+    limit: int = 0
+    num_disputes: int = 0
+    logits: Tensor | None = None
 
-    def follow(self, vocab_size: int) -> None:
-        tokens = self.request.tokens
-        del self.tokens[len(tokens) :]
-        self.tokens += [token if token < vocab_size else 0 for token in tokens[len(self.tokens) :]]
-
-
-@dataclass(slots=True)
-class Draft:
-    """One request's drafts in one round."""
-
-    request: LlmRequest
-    start: int
-    limit: int
-    tokens: list[int] | Tensor = field(default_factory=list)
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether no further draft fits or could be kept."""
-        tokens = self.tokens
-        has_ended = isinstance(tokens, list) and tokens[-1] in self.request.end_token_ids
-        return has_ended or len(tokens) == self.limit
-
-    @property
-    def is_pending(self) -> bool:
-        """Whether the request is yet to have these drafts verified."""
-        request = self.request
-        return request.draft_tokens is self.tokens and len(request.tokens) == self.start
+    def count_valid(self) -> int:
+        """Counts the tokens that were fed and that the request still has, its newest aside."""
+        request, start = self.request, len(self.tokens)
+        # Ranks that drafted differently must forget alike, or a split model would fall apart.
+        if len(request.tokens) <= start + 1 or request.num_disputes != self.num_disputes:
+            return min(start, len(request.tokens) - 1)
+        # A new token shows that the sampler has waited for the device, and so for this copy.
+        fed = self.drafts.tolist() if isinstance(self.drafts, Tensor) else self.drafts
+        return start + shared_length(fed[:-1], request.tokens[start:-1])
 
 
 class ModelDrafter(Drafter):
@@ -68,124 +67,162 @@ class ModelDrafter(Drafter):
             `enable_mixed_sampler` on, drafts are drawn and their logits kept. Otherwise they are
             the draft's likeliest tokens.
         max_draft_len: The most drafts a step.
+
+    Attributes:
+        lookahead: Guesses the drafts, if the engine `has_spare_rows` to try them in.
     """
 
+    weighs_each_draft = True
+
     def __init__(self, draft_engine: ModelEngine, sampler: Any, max_draft_len: int) -> None:
-        self.draft_engine = draft_engine
+        self.draft_engine, self.engines = draft_engine, [draft_engine]
         self.sampler = sampler
         self.max_draft_len = check_int("max_draft_len", max_draft_len)
+        self.lookahead = Copier() if getattr(draft_engine, "has_spare_rows", False) else None
         self._cache = draft_engine if isinstance(draft_engine, BoundedCache) else None
+        has_ranks = isinstance(sampler, TorchSampler) and sampler.guard is not None
+        self._may_be_split = has_ranks and getattr(draft_engine, "is_split", True)
         self._sequences: dict[int, _Sequence] = {}
-        self._last_drafts: dict[int, Draft] = {}
         self._logits_buffer = torch.empty(0, 0, 0)
-
-    @property
-    def engines(self) -> list[ModelEngine]:
-        """The draft model."""
-        return [self.draft_engine]
+        self._in_buffer: Sequence[_Sequence] = ()
 
     @property
     def return_generation_logits(self) -> bool:
         """Whether the draft engine is asked for its logits."""
         return isinstance(self.sampler, TorchSampler) and self.sampler.enable_mixed_sampler
 
-    def prepare_draft_tokens(
-        self, scheduled: ScheduledRequests, *, proceed: Proceed | None = None
-    ) -> None:
+    def prepare_draft_tokens(self, scheduled: ScheduledRequests) -> None:
         """Sets `py_draft_tokens` and `py_draft_logits` on each generation request.
 
-        Args:
-            scheduled: The step's requests. A prompt is fed to the draft model only once it has
-                its first token, so that the draft never delays that token.
-            proceed: Called after each pass with the requests that ran and each one's top
-                probability; says which go on. Every token drawn is kept, so any answer is exact.
+        A prompt is fed to the draft model only once it has its first token, so that the draft
+        never delays that token. Every token drawn is kept, so stopping early is exact.
         """
-        for request in scheduled.generation_requests:
-            self._roll_back(request)
-            request.clear_drafts()
-        drafts = [draft for r in scheduled.generation_requests if (draft := self._begin(r))]
-        if drafts:
+        scheduled.stopwatch.lap()
+        scheduled.propose({})
+        unread = {request: self._roll_back(request) for request in scheduled.generation_requests}
+        if sequences := list(filter(None, map(self._begin, unread))):
             # Longest first, so that those still drafting are the first rows of each buffer.
-            drafts.sort(key=lambda draft: -draft.limit)
-            self._run(drafts, proceed)
+            sequences.sort(key=lambda sequence: -sequence.limit)
+            # A pass that catches up says little of the usual ones, but prices the next catch-up.
+            first_rows = sum(n if (n := unread[each.request]) > 2 else 1 for each in sequences)
+            scheduled.propose(self._run(sequences, scheduled, first_rows))
+        scheduled.stopwatch.lap()
 
     def free(self, request_id: int) -> None:
         """Drops a request from the draft's cache."""
         self._sequences.pop(request_id, None)
-        self._last_drafts.pop(request_id, None)
         self.draft_engine.free(request_id)
+        if self.lookahead:
+            self.lookahead.free(request_id)
 
-    def _roll_back(self, request: LlmRequest) -> None:
-        """Forgets the drafts that the request did not keep, or all of an id's earlier request."""
+    def guess_cost(self, target: Cost) -> PassCost | None:
+        """Guesses a pass's time from the model's size, if the engine tells it."""
+        return PassCost.of(self.draft_engine) or super().guess_cost(target)
+
+    def count_unread(self, request: LlmRequest) -> int:
+        """Counts the request's tokens that the model has not cached."""
         sequence = self._sequences.get(request.request_id)
-        if sequence is not None and sequence.request is not request:
-            self.free(request.request_id)
-        if last := self._last_drafts.pop(request.request_id, None):
-            num_valid = last.start + request.num_kept_of(last.tokens)
-            self.draft_engine.truncate(request.request_id, min(num_valid, len(request.tokens) - 1))
+        is_known = sequence is not None and sequence.request is request
+        return len(request.tokens) - (sequence.count_valid() if sequence and is_known else 0)
 
-    def _begin(self, request: LlmRequest) -> Draft | None:
-        length = len(request.tokens)
+    def _roll_back(self, request: LlmRequest) -> int:
+        """Forgets refused drafts, or all of an id's earlier request. Returns `count_unread`."""
+        unread = self.count_unread(request)
+        if sequence := self._sequences.get(request.request_id):
+            if sequence.request is request:
+                self.draft_engine.truncate(request.request_id, len(request.tokens) - unread)
+            else:
+                self.free(request.request_id)
+        return unread
+
+    def _begin(self, request: LlmRequest) -> _Sequence | None:
+        length, engine = len(request.tokens), self.draft_engine
         # The last draft is never fed, so it needs no room in the draft's own context.
-        draft_limit = self.draft_engine.max_seq_len + 1
+        draft_limit = engine.max_seq_len + 1
         target_limit = getattr(self.sampler, "max_seq_len", draft_limit)
         limit = min(self.max_draft_len, request.room_for_drafts(target_limit), draft_limit - length)
         if limit <= 0 or request.is_finished:
             return None
         sequence = self._sequences.setdefault(request.request_id, _Sequence(request))
-        sequence.follow(self.draft_engine.vocab_size)
-        draft = Draft(request, length, limit)
-        if self._cache and not self._cache.reserve(self._feed(draft), limit - 1):
-            return None
-        return draft
+        tokens, vocab_size = sequence.tokens, engine.vocab_size
+        del tokens[length:]
+        tokens += [token if token < vocab_size else 0 for token in request.tokens[len(tokens) :]]
+        sequence.drafts, sequence.limit, sequence.num_disputes = [], limit, request.num_disputes
+        fits = self._cache is None or self._cache.reserve(self._feed(sequence), limit - 1)
+        return sequence if fits else None
 
-    def _feed(self, draft: Draft) -> Feed:
-        request = draft.request
+    def _feed(self, sequence: _Sequence) -> Feed:
         return Feed(
-            request.request_id,
-            self._sequences[request.request_id].tokens,
-            draft.start,
-            draft.tokens,
+            sequence.request.request_id,
+            sequence.tokens,
+            len(sequence.tokens),
+            sequence.drafts,
             return_generation_logits=self.return_generation_logits,
-            cache_salt=request.cache_salt,
+            cache_salt=sequence.request.cache_salt,
         )
 
-    def _run(self, drafts: list[Draft], proceed: Proceed | None) -> None:
-        keep_logits, max_steps = self.return_generation_logits, drafts[0].limit
-        active = list(range(len(drafts)))
-        for step in range(max_steps):
-            requests = [drafts[row].request for row in active]
-            logits = self._fit(self._forward([self._feed(drafts[row]) for row in active]))
+    def _run(
+        self, sequences: list[_Sequence], scheduled: ScheduledRequests, first_rows: int
+    ) -> dict[LlmRequest, Draft]:
+        first, ahead = sequences[0], None
+        scales = scheduled.prices and Scales(scheduled.prices)
+        if self.lookahead and len(sequences) == 1:
+            ahead = Lookahead(self.draft_engine, self.lookahead, first.request)
+        # A split model's passes must have the same shape on every rank. Where that hangs on the
+        # draws, the ranks compare each. Otherwise a draft that has ended is fed on to its limit.
+        agree = self._may_be_split and bool(scales or ahead)
+        feeds_ended = self._may_be_split and not agree
+        active, takes_pass, kept_logits = list(range(len(sequences))), True, None
+        for step in range(first.limit):
+            fed = [r for r, s in enumerate(sequences) if step < s.limit] if feeds_ended else active
+            if not fed:
+                break
+            if ahead:
+                logits = ahead.forward(self._feed(first), first.limit - 1 - step)
+            else:
+                logits = self._forward([sequences[row] for row in fed], step)
+            if not active:
+                continue
+            logits = self._fit(logits if len(fed) == len(active) else logits[active])
             if step == 0:
-                tokens = logits.new_empty(len(drafts), max_steps, dtype=torch.int64)
-                kept_logits = self._buffer_for(logits, max_steps) if keep_logits else None
+                tokens = logits.new_empty(len(sequences), first.limit, dtype=torch.int64)
+                kept_logits = self._buffer_for(logits, sequences)
 
             rows = slice(len(active)) if active[-1] == len(active) - 1 else active
-            new_tokens, confidence = self._choose(requests, logits, tokens[rows, :step])
-            tokens[rows, step] = new_tokens
+            requests = [sequences[row].request for row in active]
+            tokens[rows, step], confidence = self._choose(
+                requests, logits, tokens[rows, :step], agree
+            )
             if kept_logits is not None:
                 kept_logits[rows, step] = logits
-            for row in active:
-                so_far = tokens[row, : step + 1]
-                drafts[row].tokens = so_far.tolist() if so_far.is_cpu else so_far
+            so_far = tokens[rows, : step + 1]
+            for row, own in zip(active, so_far.tolist() if so_far.is_cpu else so_far, strict=True):
+                sequences[row].drafts = own
 
-            go_on = proceed(requests, confidence.tolist()) if proceed else [True] * len(active)
-            active = [
-                row
-                for row, wanted in zip(active, go_on, strict=True)
-                if wanted and not drafts[row].is_complete
-            ]
-            if not active:
-                break
+            go_on = [not _is_complete(sequences[row]) for row in active]
+            if scales:
+                confidences = confidence.tolist()
+                scheduled.stopwatch.lap(takes_pass * (len(active) if step else first_rows))
+                takes_pass = not (ahead and ahead.has_logits_after(int(first.drafts[-1])))
+                go_on = list(map(min, go_on, scales.go_on(requests, confidences, takes_pass)))
+            active = [row for row, goes_on in zip(active, go_on, strict=True) if goes_on]
+        if ahead:
+            ahead.forget_guesses()
 
-        for row, draft in enumerate(drafts):
-            draft.request.draft_tokens = draft.tokens
-            if kept_logits is not None:
-                draft.request.py_draft_logits = kept_logits[row, : len(draft.tokens)]
-            self._last_drafts[draft.request.request_id] = draft
+        drafts, on_host = {}, None if tokens.is_cpu else to_host(tokens)
+        for row, sequence in enumerate(sequences):
+            own, request = sequence.drafts, sequence.request
+            sequence.logits = None if kept_logits is None else kept_logits[row, : len(own)]
+            drafts[request] = Draft(own[:], sequence.logits, drawn=request.draft.drawn)
+            sequence.drafts = own if on_host is None else on_host[row, : len(own)]
+        return scales.finish(drafts) if scales else drafts
 
-    def _forward(self, feeds: list[Feed]) -> Tensor:
-        out = self.draft_engine.forward(feeds)
+    def _forward(self, sequences: list[_Sequence], step: int) -> Tensor:
+        feeds = list(map(self._feed, sequences))
+        for feed in feeds:
+            if len(feed.drafts) < step:
+                feed.drafts = [*feed.drafts, *[0] * (step - len(feed.drafts))]
+        out = logits_of(self.draft_engine.forward(feeds))
         needs_logits = self.return_generation_logits
         if not isinstance(out, Tensor):
             given = type(out).__name__
@@ -208,24 +245,34 @@ class ModelDrafter(Drafter):
         return torch.nn.functional.pad(logits, (0, width - logits.shape[1]), value=-math.inf)
 
     def _choose(
-        self, requests: list[LlmRequest], logits: Tensor, earlier: Tensor
+        self, requests: list[LlmRequest], logits: Tensor, earlier: Tensor, agree: bool
     ) -> tuple[Tensor, Tensor]:
         """Returns `[n]` next drafts, and the `[n]` top probabilities of their rows."""
         if logits.dim() == 2 and isinstance(self.sampler, TorchSampler):
             drawn = self.return_generation_logits
-            sample = self.sampler.sample_drafts(requests, logits, earlier, drawn=drawn)
-            return sample.tokens, sample.confidence
+            return self.sampler.sample_drafts(requests, logits, earlier, drawn=drawn, agree=agree)
         tokens = logits.argmax(-1) if logits.dim() == 2 else logits
         return tokens, torch.ones_like(tokens, dtype=torch.float32)
 
-    def _buffer_for(self, logits: Tensor, steps: int) -> Tensor:
+    def _buffer_for(self, logits: Tensor, sequences: list[_Sequence]) -> Tensor | None:
         """Returns the `[requests, steps, vocab]` buffer, which is replaced only to grow."""
-        buffer = self._logits_buffer
+        if not self.return_generation_logits:
+            return None
+        buffer, steps = self._logits_buffer, sequences[0].limit
         is_alike = buffer.dtype == logits.dtype and buffer.shape[2] == logits.shape[1]
         if len(buffer) < len(logits) or buffer.shape[1] < steps or not is_alike:
             shape = (max(len(buffer), len(logits)), max(buffer.shape[1], steps), logits.shape[1])
             self._logits_buffer = logits.new_empty(shape)
-        for draft in self._last_drafts.values():
-            if draft.is_pending and draft.request.py_draft_logits is not None:
-                draft.request.py_draft_logits = draft.request.py_draft_logits.clone()
+        for sequence in self._in_buffer:  # A loop may draft for others before it verifies.
+            draft = sequence.request.draft
+            if draft.logits is not None and draft.logits is sequence.logits:
+                sequence.request.draft = draft._replace(logits=draft.logits.clone())
+        self._in_buffer = sequences
         return self._logits_buffer
+
+
+def _is_complete(sequence: _Sequence) -> bool:
+    """Says whether no further draft fits or could be kept."""
+    drafts = sequence.drafts
+    has_ended = isinstance(drafts, list) and drafts[-1] in sequence.request.end_token_ids
+    return has_ended or len(drafts) == sequence.limit

@@ -1,9 +1,15 @@
 """Drafts by copying from the prompt, the output, or the caller's prediction."""
 
-from specstep.core.request import ScheduledRequests
+from dataclasses import replace
+
+from specstep.core.request import LlmRequest
+from specstep.core.scheduled import ScheduledRequests
+from specstep.core.step import Copy, Cost, Draft, PassOutput
 from specstep.core.validation import check_int
 from specstep.drafter.base import Drafter
 from specstep.drafter.copier import Copier
+from specstep.drafter.pass_cost import PassCost
+from specstep.sampler import SampleState
 
 
 class NGramDrafter(Drafter):
@@ -14,21 +20,69 @@ class NGramDrafter(Drafter):
 
     Args:
         max_draft_len: The most drafts a step.
+        beside: Drafts for every request for which a `DraftBudget` has not chosen a copy.
+        needs_prediction: Copies only for requests that have a `prediction`.
+        copier: Finds the copies, if that is to be done another way.
     """
 
-    def __init__(self, max_draft_len: int = 4) -> None:
-        self.max_draft_len = check_int("max_draft_len", max_draft_len)
-        self._copier = Copier()
+    def __init__(
+        self,
+        max_draft_len: int = 4,
+        *,
+        beside: Drafter | None = None,
+        needs_prediction: bool = False,
+        copier: Copier | None = None,
+    ) -> None:
+        self._max_copy_len = self.max_draft_len = check_int("max_draft_len", max_draft_len)
+        self.beside, self._needs_prediction = beside, needs_prediction
+        self._copier = copier or getattr(beside, "lookahead", None) or Copier()
+        if beside:
+            self.max_draft_len, self.engines = beside.max_draft_len, beside.engines
+            self.hidden_layers = beside.hidden_layers
+            self.weighs_each_draft = beside.weighs_each_draft
 
     def prepare_draft_tokens(self, scheduled: ScheduledRequests) -> None:
         """Sets `py_draft_tokens` on each generation request; empty where nothing matches."""
+        drafts, others = {}, []
         for request in scheduled.generation_requests:
-            request.clear_drafts()
-            limit = min(self.max_draft_len, request.room_for_drafts())
-            if limit and (match := self._copier.find_match(request, limit)):
-                request.draft_tokens = match.tokens
-                request.drafts_are_predicted = match.is_prediction
+            copy, room = request.share.copy, request.room_for_drafts()
+            if room and not (copy or self.beside):
+                copy = self.find_copy(request, min(room, self.max_draft_len))
+            if copy:
+                drafts[request] = Draft(copy.tokens[:room], is_predicted=copy.is_prediction)
+            elif room:
+                others.append(request)
+        scheduled.propose(drafts)
+        if self.beside and others:
+            stopwatch = scheduled.stopwatch
+            stopwatch.lap()
+            self.beside.prepare_draft_tokens(replace(scheduled, generation_requests=others))
+            if not stopwatch.passes:  # It does not time itself.
+                stopwatch.lap(len(others), max(request.max_drafts or 1 for request in others))
+
+    def observe(
+        self, scheduled: ScheduledRequests, outputs: PassOutput, state: SampleState
+    ) -> None:
+        """Passes the step on to `beside`."""
+        if self.beside:
+            self.beside.observe(scheduled, outputs, state)
 
     def free(self, request_id: int) -> None:
         """Drops a request's indexes."""
         self._copier.free(request_id)
+        if self.beside:
+            self.beside.free(request_id)
+
+    def guess_cost(self, target: Cost) -> PassCost | None:
+        """That of `beside`."""
+        return self.beside.guess_cost(target) if self.beside else None
+
+    def count_unread(self, request: LlmRequest) -> int:
+        """That of `beside`."""
+        return self.beside.count_unread(request) if self.beside else 1
+
+    def find_copy(self, request: LlmRequest, limit: int) -> Copy | None:
+        """Returns the best match."""
+        if not self._max_copy_len or (self._needs_prediction and not request.prediction_ids):
+            return None
+        return self._copier.find_match(request, min(limit, self._max_copy_len))

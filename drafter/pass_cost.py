@@ -2,6 +2,9 @@
 
 import math
 from collections import deque
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,8 +21,26 @@ _JUMP = 0.3
 _MEMORY = 500
 
 
+@dataclass(frozen=True, slots=True)
+class Curve:
+    """A roofline curve, with the logarithm of its error at each knot."""
+
+    seconds: float
+    free_rows: float
+    log_errors: list[float]
+
+    def __call__(self, rows: int) -> float:
+        """Returns the seconds that a pass of this many rows is expected to take."""
+        if rows <= 0:
+            return 0.0
+        knot, share = _place(rows)
+        below, above = self.log_errors[knot : knot + 2]
+        roofline = self.seconds * (1 + (rows / self.free_rows) ** 3) ** (1 / 3)
+        return roofline * math.exp(below + share * (above - below))
+
+
 class PassCost:
-    """A roofline curve, bent by a Kalman filter to fit the passes that have been timed.
+    """Keeps a `curve`, which a Kalman filter bends to fit the passes that have been timed.
 
     The policy times only the passes that it chooses, so a number of rows that wrongly looks dear
     is seldom put right. A surprise is therefore first blamed on the machine's load, which moves
@@ -32,19 +53,18 @@ class PassCost:
     """
 
     def __init__(self, seconds: float, free_rows: float) -> None:
-        self._seconds, self._free_rows = seconds, free_rows
-        self._log_errors = [0.0] * len(_KNOTS)
+        self.curve = Curve(seconds, free_rows, [0.0] * len(_KNOTS))
         self._covariance = _BEND_COVARIANCE + 100  # The guess's level says next to nothing.
         self._timed_knots: deque[int] = deque(maxlen=_MEMORY)
 
-    def __call__(self, rows: int) -> float:
-        """Returns the seconds that a pass of this many rows is expected to take."""
-        if rows <= 0:
-            return 0.0
-        knot, share = _place(rows)
-        below, above = self._log_errors[knot : knot + 2]
-        roofline = self._seconds * (1 + (rows / self._free_rows) ** 3) ** (1 / 3)
-        return roofline * math.exp(below + share * (above - below))
+    @classmethod
+    def of(cls, engine: Any) -> Self | None:
+        """Guesses a pass's time from the weights that it reads, if the engine tells their size."""
+        if not hasattr(engine, "weight_bytes"):
+            return None
+        on_gpu = str(getattr(engine, "device", "cpu")).startswith("cuda")
+        bytes_per_second, free_rows = (2e12, 128) if on_gpu else (2e10, 10)
+        return cls(engine.weight_bytes / bytes_per_second, free_rows)
 
     def has_timed(self, rows: int) -> bool:
         """Says whether passes of about this many rows have been timed lately.
@@ -59,17 +79,18 @@ class PassCost:
         self._timed_knots.append(round(knot + share))
         weights = np.zeros(len(_KNOTS))
         weights[knot : knot + 2] = 1 - share, share
-        surprise = math.log(max(seconds, 1e-9) / self(rows))
+        surprise = math.log(max(seconds, 1e-9) / self.curve(rows))
 
-        errors, covariance = np.array(self._log_errors), self._covariance
+        errors, covariance = np.array(self.curve.log_errors), self._covariance
         errors += (errors @ weights - errors) / _MEMORY
         covariance += (_BEND_COVARIANCE - covariance) / _MEMORY + (_DRIFT**2 + _JUMP * surprise**2)
         spread = covariance @ weights
         gain = spread / (spread @ weights + _NOISE**2 + max(surprise, 0) ** 2)
         covariance -= gain[:, None] * spread
-        self._log_errors = (errors + gain * surprise).tolist()
+        self.curve = replace(self.curve, log_errors=(errors + gain * surprise).tolist())
 
 
+@cache
 def _place(rows: int) -> tuple[int, float]:
     """Returns the knot at or below `rows`, and the share of the way to the next."""
     place = min(_KNOTS_PER_DOUBLING * math.log2(rows), len(_KNOTS) - 1)

@@ -80,7 +80,7 @@ class TranslatedEngine:
         self.engine = engine
         self.vocab_size = translation.target_size
         self.device, self.kernels = engine.device, engine.kernels
-        self.weight_bytes = engine.weight_bytes
+        self.weight_bytes, self.is_split = engine.weight_bytes, engine.is_split
         self._translation = translation
         columns = torch.tensor(translation.to_target, device=self.device)
         self._columns = columns.where(columns != UNMAPPED, self.vocab_size)

@@ -1,5 +1,6 @@
-"""The step loop, the scheduler and agreement between ranks."""
+"""The step loop, what plans its steps, and the engine that shares it between callers."""
 
+from specstep.executor.budget import DraftBudget
 from specstep.executor.py_executor import PyExecutor
 
-__all__ = ["PyExecutor"]
+__all__ = ["DraftBudget", "PyExecutor"]

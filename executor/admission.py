@@ -112,7 +112,7 @@ class JobBuilder:
             cache_salt=salt,
             grammar=grammar,
         )
-        first.group = submission.group
+        first.group, first.tenant = submission.group, submission.cache_salt
         self._executor.check_request(first)
         later = [first.fork(index, grammar and grammar.fork()) for index in range(1, params.n)]
         return Job(submission, [first, *later], streams)

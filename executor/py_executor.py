@@ -1,25 +1,19 @@
 """The step loop."""
 
-import reprlib
 import sys
-import warnings
 from functools import partial
-from itertools import takewhile
-from numbers import Integral
-from typing import Any
-
-from torch import Tensor
 
 from specstep.core.errors import RequestError
-from specstep.core.request import LlmRequest, ScheduledRequests
+from specstep.core.request import LlmRequest
 from specstep.core.results import FinishReason
+from specstep.core.scheduled import ScheduledRequests
 from specstep.core.validation import check_int, check_vocabulary
-from specstep.drafter.auto_drafter import AutoDrafter
-from specstep.drafter.base import Drafter
-from specstep.executor.alternates import follow_alternates
+from specstep.drafter import Drafter, NGramDrafter
+from specstep.executor.budget import AUTO_DRAFT_LEN, DraftBudget
+from specstep.executor.draft_checks import DraftChecks
 from specstep.executor.scheduler import Scheduler, SchedulerLimits
 from specstep.executor.stats import ExecutorStats
-from specstep.models.engine import ModelEngine
+from specstep.models.engine import ModelEngine, output_of
 from specstep.sampler import TorchSampler
 
 
@@ -30,6 +24,7 @@ class PyExecutor:
         engine: The target model.
         sampler: Verifies the drafts and draws the tokens.
         drafter: Without one, decoding is plain.
+        budget: Narrows each step's drafts to those that pay.
         draft_len: The most drafts for a request that does not set its own number; by default as
             many as the drafter and the sampler allow.
         max_num_tokens: The most prompt tokens in a step. Longer prompts are fed in chunks.
@@ -44,17 +39,20 @@ class PyExecutor:
         sampler: TorchSampler,
         drafter: Drafter | None = None,
         *,
+        budget: DraftBudget | None = None,
         draft_len: int | None = None,
         max_num_tokens: int = 512,
     ) -> None:
-        self.engine, self.sampler, self.drafter = engine, sampler, drafter
+        self.engine, self.sampler, self.budget = engine, sampler, budget
+        self.drafter = drafter or NGramDrafter(0)
         self.max_seq_len = min(engine.max_seq_len, sampler.max_seq_len)
         self._stats = ExecutorStats()
         sampler.vocab_size = engine.vocab_size
-        self._has_warned = False
+        author = type(getattr(drafter, "beside", None) or drafter).__name__
+        self._checks = DraftChecks(engine.vocab_size, author)
         max_draft_len = sampler.args.max_draft_len if drafter else 0
         if draft_len is None:
-            draft_len = drafter.max_draft_len if drafter else 0
+            draft_len = AUTO_DRAFT_LEN if budget else self.drafter.max_draft_len
         limits = SchedulerLimits(
             max_seq_len=self.max_seq_len,
             max_batch_size=sampler.args.max_num_sequences or sys.maxsize,
@@ -63,7 +61,7 @@ class PyExecutor:
             max_draft_len=max_draft_len,
         )
         # Not a method: a cycle would keep the models until the garbage collector runs.
-        self._release = partial(_release, engine, drafter)
+        self._release = partial(_release, engine, self.drafter)
         self.scheduler = Scheduler(engine, limits, self._release)
 
     @property
@@ -85,7 +83,7 @@ class PyExecutor:
     @property
     def engines(self) -> list[ModelEngine]:
         """The target's engine, and then those that the drafter runs."""
-        return [self.engine, *(self.drafter.engines if self.drafter else ())]
+        return [self.engine, *self.drafter.engines]
 
     def check_request(self, request: LlmRequest) -> None:
         """Raises `RequestError` if a request does not suit the model."""
@@ -125,75 +123,34 @@ class PyExecutor:
         """
         try:
             scheduled = self.scheduler.schedule()
-            requests = scheduled.all_requests()
-            if not requests:
+            if not scheduled.batch_size:
                 return self._refuse_unschedulable()
-            self._stats.prompt_tokens += sum(len(r.context_chunk or ()) for r in requests)
-            self._draft(scheduled)
-            self.sampler.agree_on_drafts(scheduled)
-            logits = self.engine.forward([request.feed() for request in requests])
-            state = self.sampler.sample_async(scheduled, {"logits": logits, "owned": True})
-            self.sampler.update_requests(state)
-            self._forget_refused(requests)
-            follow_alternates(self.sampler, scheduled.generation_requests, logits)
-            self._record(scheduled)
-            for request in requests:
-                if request.is_finished:
-                    self._retire(request)
+            self._run(scheduled)
         except BaseException as error:
             for request in list(self.scheduler.running.values()):
                 self._end(request, "error", f"the step failed: {error!r}")
             raise
-        return requests
+        return scheduled.all_requests()
 
-    def _draft(self, scheduled: ScheduledRequests) -> None:
-        if self.drafter and scheduled.generation_requests:
-            self.drafter.prepare_draft_tokens(scheduled)
-            for request in scheduled.context_requests:
-                request.clear_drafts()
-            for request in scheduled.generation_requests:
-                self._fit_drafts(request)
-
-    def _fit_drafts(self, request: LlmRequest) -> None:
-        """Cuts drafts that have no room, and those from the first that is no token."""
-        drafts = request.draft_tokens
-        # A ratio test is biased for any drafts but the very ones that were drawn from the logits.
-        are_drawn = request.count_drawn() == len(drafts) == len(request.drawn_tokens)
-        if request.drafts_were_replaced or not are_drawn:
-            request.draft_logits = None
-        fitting = drafts[: request.max_drafts]
-        if not isinstance(fitting, Tensor):
-            fitting = list(takewhile(self._is_token, fitting))
-        if len(fitting) < len(drafts):
-            logits = request.draft_logits
-            request.draft_tokens, request.alternates = fitting, ()
-            request.draft_logits = None if logits is None else logits[: len(fitting)]
-
-    def _is_token(self, draft: Any) -> bool:
-        is_id = isinstance(draft, Integral) and not isinstance(draft, bool)
-        if is_id and 0 <= int(draft) < self.engine.vocab_size:
-            return True
-        if not self._has_warned:
-            self._has_warned = True
-            author = getattr(self.drafter, "model", None) or self.drafter
-            warnings.warn(
-                f"{type(author).__name__} drafted {reprlib.repr(draft)}, which is not a "
-                f"token id from 0 to {self.engine.vocab_size - 1}. Such a draft and those after it "
-                "are dropped, which costs speed alone.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return False
-
-    def _record(self, scheduled: ScheduledRequests) -> None:
-        if isinstance(self.drafter, AutoDrafter) and scheduled.generation_requests:
-            self.drafter.learn(scheduled)
-        self._stats.record(scheduled)
-
-    def _forget_refused(self, requests: list[LlmRequest]) -> None:
-        """Rolls the target back. A drafter does the same for itself when it next drafts."""
-        for request in requests:
-            if not request.is_mid_prompt:
+    def _run(self, scheduled: ScheduledRequests) -> None:
+        sampler, drafter, budget, plan = self.sampler, self.drafter, self.budget, scheduled.plan
+        if budget:
+            budget.plan(scheduled)
+        if scheduled.generation_requests:
+            drafter.prepare_draft_tokens(scheduled)
+        scheduled.proposal = self._checks.fit(scheduled.proposal, scheduled.plan)
+        sampler.agree_on_drafts(scheduled)
+        outputs = output_of(self.engine, scheduled.feeds(drafter.hidden_layers))
+        state = sampler.sample_async(scheduled, outputs)
+        drafter.observe(scheduled, outputs, state)
+        sampler.update_requests(state)
+        if budget:
+            budget.observe(scheduled)
+        self._stats.record(scheduled, plan)
+        for request in scheduled.all_requests():
+            if request.is_finished:
+                self._retire(request)
+            elif not request.is_mid_prompt:
                 self.engine.truncate(request.request_id, len(request.tokens) - 1)
 
     def _refuse_unschedulable(self) -> list[LlmRequest]:
@@ -214,7 +171,6 @@ class PyExecutor:
         self._release(request.request_id)
 
 
-def _release(engine: ModelEngine, drafter: Drafter | None, request_id: int) -> None:
+def _release(engine: ModelEngine, drafter: Drafter, request_id: int) -> None:
     engine.free(request_id)
-    if drafter:
-        drafter.free(request_id)
+    drafter.free(request_id)

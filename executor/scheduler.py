@@ -1,13 +1,15 @@
 """Picks the requests of each step. It reads no clock, so every rank picks alike."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from itertools import islice
 
 from specstep.core.errors import RequestError
 from specstep.core.feed import Feed
-from specstep.core.request import LlmRequest, ScheduledRequests
+from specstep.core.request import LlmRequest
+from specstep.core.scheduled import ScheduledRequests
+from specstep.core.step import Share, StepPlan
 from specstep.models.engine import BoundedCache, ModelEngine
 
 # How far down the queue a short prompt is looked for.
@@ -86,21 +88,25 @@ class Scheduler:
         had_room = self._make_room()
         if had_room:
             self._let_in_another_group()
-        scheduled, prompts = ScheduledRequests(), []
+        chunks: dict[LlmRequest, Share] = {}
+        generating, prompts = {}, []
         asked: Counter[int | None] = Counter()
         for request in self.running.values():
             if request.is_mid_prompt:
                 prompts.append(request)
             elif self._has_turn(request, asked):
-                self._add_generation(scheduled, request)
+                generating[request] = Share(depth=self._make_room_for_drafts(request))
         budget = self.limits.max_num_tokens
         if prompts and self._num_left(prompts[0]) > budget:
-            budget -= self._add_shorter_prompts(scheduled, prompts, budget // 2, had_room)
+            budget -= self._add_shorter_prompts(chunks, prompts, budget // 2, had_room)
         for request in prompts:
-            if budget and request not in scheduled.context_requests:
-                budget -= self._add_context(scheduled, request, budget)
-        while had_room and budget and (admitted := self._admit(self.first_waiting())):
-            budget -= self._add_context(scheduled, admitted, budget)
+            if budget and request not in chunks:
+                budget -= self._add_context(chunks, request, budget)
+        while had_room and budget and (admitted := self._admit(self.first_waiting(), chunks)):
+            budget -= self._add_context(chunks, admitted, budget)
+        scheduled = ScheduledRequests(list(chunks), list(generating))
+        scheduled.plan = StepPlan([*chunks.values(), *generating.values()])
+        scheduled.propose({})
         self._last_groups = {request.group for request in scheduled.all_requests()}
         return scheduled
 
@@ -118,7 +124,11 @@ class Scheduler:
         return True
 
     def _add_shorter_prompts(
-        self, scheduled: ScheduledRequests, prompts: list[LlmRequest], budget: int, may_admit: bool
+        self,
+        chunks: dict[LlmRequest, Share],
+        prompts: list[LlmRequest],
+        budget: int,
+        may_admit: bool,
     ) -> int:
         """Adds those with less left than the oldest, shortest first, and counts their tokens."""
         waiting = islice(self.waiting.values(), _LOOKAHEAD if may_admit else 0)
@@ -126,8 +136,8 @@ class Scheduler:
         for request in sorted([*prompts[1:], *waiting], key=self._num_left):
             if spent == budget or self._num_left(request) >= longest:
                 break
-            if request.request_id in self.running or self._admit(request):
-                spent += self._add_context(scheduled, request, budget - spent)
+            if request.request_id in self.running or self._admit(request, chunks):
+                spent += self._add_context(chunks, request, budget - spent)
         return spent
 
     def _num_left(self, request: LlmRequest) -> int:
@@ -170,33 +180,34 @@ class Scheduler:
         self.waiting.move_to_end(request_id, last=False)
         self.num_preemptions += 1
 
-    def _admit(self, request: LlmRequest | None) -> LlmRequest | None:
+    def _admit(
+        self, request: LlmRequest | None, chunks: Container[LlmRequest]
+    ) -> LlmRequest | None:
         if request is None or len(self.running) >= self.limits.max_batch_size:
             return None
         # Later samples of a prompt wait for the first, and then find the prompt cached.
         first = self.running.get(request.request_id - request.sample_index)
-        if (first and first.context_chunk) or not self._reserve(request):
+        if (first and (first.context_chunk or first in chunks)) or not self._reserve(request):
             return None
         self.running[request.request_id] = self.waiting.pop(request.request_id)
         return request
 
-    def _add_context(self, scheduled: ScheduledRequests, request: LlmRequest, budget: int) -> int:
+    def _add_context(
+        self, chunks: dict[LlmRequest, Share], request: LlmRequest, budget: int
+    ) -> int:
         start = self._engine.num_cached(request.request_id)
-        request.clear_drafts()
-        request.context_chunk = range(start, min(start + budget, len(request.tokens)))
-        scheduled.context_requests.append(request)
-        return len(request.context_chunk)
+        chunk = range(start, min(start + budget, len(request.tokens)))
+        chunks[request] = Share(chunk)
+        return len(chunk)
 
-    def _add_generation(self, scheduled: ScheduledRequests, request: LlmRequest) -> None:
+    def _make_room_for_drafts(self, request: LlmRequest) -> int:
         limits = self.limits
         has_own_length = request.sampling_params.draft_len is not None
-        request.clear_drafts()
-        request.max_drafts = limits.max_draft_len if has_own_length else limits.draft_len
-        room = request.room_for_drafts(limits.max_seq_len)
+        most = limits.max_draft_len if has_own_length else limits.draft_len
+        room = min(request.room_for_drafts(limits.max_seq_len), most)
         while room and not self._reserve(request, room):
             room //= 2  # Drafts are never worth preempting for.
-        request.max_drafts = room
-        scheduled.generation_requests.append(request)
+        return room
 
     def _reserve(self, request: LlmRequest, num_drafts: int = 0) -> bool:
         if self._cache is None:

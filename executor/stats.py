@@ -3,7 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from specstep.core.request import ScheduledRequests
+from specstep.core.scheduled import ScheduledRequests
+from specstep.core.step import StepPlan
 
 
 @dataclass
@@ -38,15 +39,14 @@ class ExecutorStats:
     waiting: int = 0
     cache_usage: float = 0.0
 
-    def record(self, scheduled: ScheduledRequests) -> None:
+    def record(self, scheduled: ScheduledRequests, plan: StepPlan) -> None:
         """Counts one step."""
         self.steps += 1
+        self.prompt_tokens += sum(len(share.chunk or ()) for share in plan.shares)
         drafted, accepted = self.drafted.copy(), self.accepted.copy()
         for request in scheduled.generation_requests:
-            if num_drafts := len(request.verified_drafts):
+            if num_drafts := len(request.last.draft.chain):
                 self.drafts += 1
                 drafted.update(range(num_drafts))
-                accepted.update(
-                    range(request.py_num_accepted_draft_tokens + request.took_alternate)
-                )
+                accepted.update(range(request.last.num_accepted))
         self.drafted, self.accepted = drafted, accepted

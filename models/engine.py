@@ -5,7 +5,9 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
+from specstep.core.errors import SpecstepError
 from specstep.core.feed import Feed
+from specstep.core.step import PassOutput
 
 
 class ModelEngine(Protocol):
@@ -13,6 +15,14 @@ class ModelEngine(Protocol):
 
     An engine knows how many of a request's tokens it has cached, and a pass runs whatever is
     missing. Prefill, a draft's catch-up and resuming after preemption are that one mechanism.
+
+    An engine may also have these attributes:
+
+    - `weight_bytes` and `device`, from which a budget first guesses the time of a pass.
+    - `is_split`: false if its passes make no collective call, which saves the ranks some checks.
+    - `has_spare_rows`: true if a few rows take about as long as one, and it truncates exactly.
+    - `runs_side_drafts`: true if it follows `Feed.parents`. Its `truncate` must then also forget
+      the chain from where the feed's `tokens` have left it.
     """
 
     @property
@@ -26,11 +36,12 @@ class ModelEngine(Protocol):
     def num_cached(self, request_id: int) -> int:
         """Counts a request's cached tokens; 0 for an unknown request."""
 
-    def forward(self, feeds: Sequence[Feed]) -> Tensor:
+    def forward(self, feeds: Sequence[Feed]) -> Tensor | PassOutput:
         """Runs and caches each feed's missing tokens.
 
         Returns:
             `[sum of num_logits, vocab]` raw logits, in the feeds' order. The caller owns them.
+            For feeds with `hidden_layers`, a `PassOutput`.
         """
 
     def truncate(self, request_id: int, num_tokens: int) -> None:
@@ -57,3 +68,19 @@ class BoundedCache(Protocol):
     @property
     def cache_usage(self) -> float:
         """The share of the cache that requests hold, from 0 to 1."""
+
+
+def logits_of(output: Tensor | PassOutput) -> Tensor:
+    """Returns the logits of what `ModelEngine.forward` has given."""
+    return output.logits if isinstance(output, PassOutput) else output
+
+
+def output_of(engine: ModelEngine, feeds: Sequence[Feed]) -> PassOutput:
+    """Runs a pass, or refuses by name if the engine has no hidden states for those who ask."""
+    output = engine.forward(feeds)
+    output = output if isinstance(output, PassOutput) else PassOutput(output)
+    if missing := [layer for layer in feeds[0].hidden_layers if layer not in output.hidden_states]:
+        raise SpecstepError(
+            f"the drafter needs hidden_layers {missing}, which {type(engine).__name__} lacks"
+        )
+    return output

@@ -31,7 +31,7 @@ def _check(engine: ModelEngine, feed: Feed) -> None:
         )
     if not 0 <= feed.num_tokens <= len(feed.tokens):
         raise ValueError(f"num_tokens is {feed.num_tokens}, with {len(feed.tokens)} tokens")
-    if not 0 <= feed.num_logits <= length - cached:
+    if not 0 <= feed.num_logits - feed.num_side_drafts <= length - cached:
         raise ValueError(
             f"request {feed.request_id} wants logits for {feed.num_logits} of {length} tokens, "
             f"but {cached} are cached; truncate it first"
@@ -39,12 +39,15 @@ def _check(engine: ModelEngine, feed: Feed) -> None:
     known = (
         feed.tokens[cached : feed.num_tokens] if drafts_on_device(feed) else feed.missing(cached)
     )
-    if feed.alternates:
-        if not getattr(engine, "runs_alternates", False):
-            raise ValueError("this engine cannot run alternates")
-        if not (feed.num_logits and all(0 <= a.depth < len(feed.drafts) for a in feed.alternates)):
-            raise ValueError(f"request {feed.request_id} has an alternate to no draft of this pass")
-        known = [*known, *(alternate.token for alternate in feed.alternates)]
+    if (parents := feed.parents) is not None:
+        if not getattr(engine, "runs_side_drafts", False):
+            raise ValueError("this engine cannot run side drafts")
+        depth, side = length - feed.num_tokens, parents[length - feed.num_tokens :]
+        is_whole = len(parents) == len(feed.drafts) and feed.num_logits > len(side)
+        if not (is_whole and all(-1 <= parent < depth - 1 for parent in side)):
+            raise ValueError(
+                f"request {feed.request_id} has a side draft beside no draft of this pass"
+            )
     if known and not 0 <= min(known) <= max(known) < engine.vocab_size:
         token = next(token for token in known if not 0 <= token < engine.vocab_size)
         raise RequestError(

@@ -27,13 +27,15 @@ from specstep.models.options import EngineOptions
 from specstep.models.weights import DecoderSource, RandomWeights, WeightSource
 from specstep.ops.select import select_backend
 
-__all__ = ["EngineOptions", "load_engine", "random_engine"]
+__all__ = ["EngineOptions", "load_checkpoint", "random_engine"]
 
 _DEFAULT_OPTIONS = EngineOptions()
 _NATIVE_CLASSES = [f"{family}ForCausalLM" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")]
 
 
-def load_engine(checkpoint: Checkpoint, options: EngineOptions = _DEFAULT_OPTIONS) -> ModelEngine:
+def load_checkpoint(
+    checkpoint: Checkpoint, options: EngineOptions = _DEFAULT_OPTIONS
+) -> ModelEngine:
     """Loads a model: on the native decoder where that covers it, else through transformers.
 
     Raises:

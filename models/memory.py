@@ -104,8 +104,8 @@ def count_pages(token_bytes: int, max_seq_len: int, options: EngineOptions) -> i
     page_size, communicator = options.page_size, options.communicator
     available = available_bytes(options.device)
     page_bytes = max(token_bytes, 1) * page_size
-    if options.kv_cache_tokens is not None:
-        wanted = -(-options.kv_cache_tokens // page_size)
+    wanted = options.kv_cache_tokens and -(-options.kv_cache_tokens // page_size)
+    if wanted and options.cache_fraction is None:
         fit = min(communicator.all_gather(available // page_bytes))
         if wanted > fit:
             raise DoesNotFitError(
@@ -115,15 +115,18 @@ def count_pages(token_bytes: int, max_seq_len: int, options: EngineOptions) -> i
         return wanted
 
     # Ranks on CPUs are taken to share one host's memory.
-    share = _CPU_SHARE / communicator.size
+    share = (options.cache_fraction or _CPU_SHARE) / communicator.size
     if options.device.type == "cuda":
         gpu = str(torch.cuda.get_device_properties(options.device).uuid)
-        share = _GPU_SHARE / communicator.all_gather(gpu).count(gpu)
+        share = (options.cache_fraction or _GPU_SHARE) / communicator.all_gather(gpu).count(gpu)
     fit = min(communicator.all_gather(int(available * share) // page_bytes))
     if not fit:
+        advice = "raise free_gpu_memory_fraction" if options.cache_fraction else SMALLER_WEIGHTS
         raise DoesNotFitError(
-            f"the weights leave no memory on {options.device} for a KV cache; {SMALLER_WEIGHTS}"
+            f"the weights leave no memory on {options.device} for a KV cache; {advice}"
         )
+    if wanted:
+        return min(fit, wanted)
     if options.max_cache_tokens is not None:
         fit = min(fit, -(-options.max_cache_tokens // page_size))
     return min(fit, options.max_batch_size * -(-max_seq_len // page_size))

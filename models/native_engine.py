@@ -7,6 +7,7 @@ from torch import Tensor
 
 from specstep.core.errors import SpecstepError
 from specstep.core.feed import Feed
+from specstep.core.step import shared_length
 from specstep.models.batching import Span, flatten_spans, group_spans
 from specstep.models.decoder import Decoder
 from specstep.models.feed_checks import check_feeds, drafts_on_device
@@ -21,7 +22,7 @@ _MAX_GPU_ROWS = 4096
 
 
 class NativeEngine:
-    """A `ModelEngine` and `BoundedCache` on specstep's own kernels. `load_engine` makes one.
+    """A `ModelEngine` and `BoundedCache` on specstep's own kernels. `load_checkpoint` makes one.
 
     On several ranks, every rank must make the same calls.
 
@@ -33,7 +34,6 @@ class NativeEngine:
         weight_bytes: The memory that this rank's weights hold.
         cache_tokens: The cache's capacity.
         max_rows: A pass with more rows than this runs in parts.
-        runs_alternates: Whether a feed may have `alternates`.
         run_decoder: `decoder.hidden_states`, or its CUDA graphs.
     """
 
@@ -48,9 +48,12 @@ class NativeEngine:
         self.weight_bytes = weight_bytes
         self.cache_tokens = num_pages * page_size
         self.max_rows = _MAX_CPU_ROWS if self.device.type == "cpu" else _MAX_GPU_ROWS
-        self.runs_alternates = self.device.type == "cpu" and isinstance(
+        self.is_split = decoder.communicator.size > 1
+        self.has_spare_rows = self.device.type == "cpu"
+        self.runs_side_drafts = self.has_spare_rows and isinstance(
             decoder.backend, CpuBackend | ReferenceBackend
         )
+        self._branched: dict[int, Feed] = {}
         self.run_decoder = fastest_hidden_states(decoder)
 
     @property
@@ -92,20 +95,24 @@ class NativeEngine:
         ]
         for feed in feeds:
             self.cache.commit(feed)
+            if feed.parents is not None:
+                self._branched[feed.request_id] = feed
 
         if not any(feed.num_logits for feed in feeds):
             return torch.empty((0, self.vocab_size), dtype=torch.float32, device=self.device)
         hidden = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        if any(feed.alternates for feed in feeds[:-1]):
-            hidden = hidden[_alternates_last(feeds)]
         return self.decoder.logits(hidden)
 
     def truncate(self, request_id: int, num_tokens: int) -> None:
         """See `ModelEngine.truncate`. It is exact, except within a page that others share."""
+        if feed := self._branched.pop(request_id, None):  # The request may have taken a side draft.
+            start, chain = feed.num_tokens, feed.missing(feed.num_tokens)
+            num_tokens = min(num_tokens, start + shared_length(chain, feed.tokens[start:]))
         self.cache.truncate(request_id, num_tokens)
 
     def free(self, request_id: int) -> None:
         """See `ModelEngine.free`."""
+        self._branched.pop(request_id, None)
         self.cache.free(request_id)
 
     def forget_prefixes(self) -> None:
@@ -115,21 +122,13 @@ class NativeEngine:
     def _missing(self, feed: Feed) -> Span:
         sequence = self.cache.sequences[feed.request_id]
         cached = sequence.num_cached
-        side_rows = [(feed.num_tokens + depth, token) for depth, token in feed.alternates]
-        tail = feed.num_logits, sequence.pages, side_rows
+        num_side = feed.num_side_drafts
         if not drafts_on_device(feed):
-            return Span(cached, feed.missing(cached), None, *tail)
+            tokens, parents = feed.missing(cached), feed.parents or ()
+            side = [(feed.num_tokens + parents[-i] + 1, tokens[-i]) for i in range(num_side, 0, -1)]
+            del tokens[len(tokens) - num_side :]
+            return Span(cached, tokens, None, feed.num_logits - num_side, sequence.pages, side)
         assert isinstance(feed.drafts, Tensor)
         unseen = feed.drafts[max(cached - feed.num_tokens, 0) :]
         known = feed.tokens[cached : feed.num_tokens]
-        return Span(cached, known, unseen, *tail)
-
-
-def _alternates_last(feeds: Sequence[Feed]) -> list[int]:
-    """Orders rows of logits, which a pass gives feed by feed, as `Feed` promises them."""
-    is_alternate = [
-        row >= feed.num_logits
-        for feed in feeds
-        for row in range(feed.num_logits + len(feed.alternates))
-    ]
-    return sorted(range(len(is_alternate)), key=is_alternate.__getitem__)
+        return Span(cached, known, unseen, feed.num_logits, sequence.pages)

@@ -22,6 +22,7 @@ class EngineOptions:
         kv_cache_tokens: The cache's capacity, rounded up to whole pages. By default it is what
             `max_batch_size` full sequences need, or a share of the free memory if that is less.
         max_cache_tokens: Lowers that default.
+        cache_fraction: Replaces that share, and bounds `kv_cache_tokens` too.
         max_batch_size: The most requests that will run at once.
         page_size: Tokens in a page of the cache.
         communicator: The ranks that the model is split over.
@@ -34,6 +35,7 @@ class EngineOptions:
     max_seq_len: int | None = None
     kv_cache_tokens: int | None = None
     max_cache_tokens: int | None = None
+    cache_fraction: float | None = None
     max_batch_size: int = 64
     page_size: int = 16
     communicator: Communicator = field(default_factory=SingleRank)

@@ -195,7 +195,7 @@ class PagedCache:
         if feed.cache_salt is None or sequence.num_cached >= (first + 1) * self.page_size:
             return hits
         key = sequence.keys[-1] if first else None
-        shareable = min(feed.num_tokens, feed.length - feed.num_logits)
+        shareable = min(feed.num_tokens, feed.length + feed.num_side_drafts - feed.num_logits)
         for index in range(first, shareable // self.page_size):
             key = self._key(feed, index, key)
             page = self.pool.find(key)

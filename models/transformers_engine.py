@@ -27,7 +27,7 @@ from specstep.ops.select import select_backend
 
 
 class TransformersEngine:
-    """A `ModelEngine` and `BoundedCache` over a transformers model. `load_engine` makes one.
+    """A `ModelEngine` and `BoundedCache` over a transformers model. `load_checkpoint` makes one.
 
     Each rank holds and runs the whole model.
 
@@ -54,7 +54,7 @@ class TransformersEngine:
         self.max_seq_len = min(max_seq_len, cache_tokens)
         self.device = backend.device
         self.kernels = backend.name
-        self.weight_bytes = weight_bytes
+        self.weight_bytes, self.is_split = weight_bytes, False
         self.cache_tokens = cache_tokens
         self._states: dict[int, SequenceState] = {}
         self._reserved: dict[int, int] = {}

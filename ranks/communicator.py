@@ -51,6 +51,17 @@ class SingleRank:
         return part
 
 
+class OwnCopy(SingleRank):
+    """Lets each rank hold a whole model, whose cache is still sized with the other ranks."""
+
+    def __init__(self, ranks: Communicator) -> None:
+        self._ranks = ranks
+
+    def all_gather(self, value: T) -> list[T]:
+        """Returns every rank's value."""
+        return self._ranks.all_gather(value)
+
+
 def as_communicator(value: Any) -> Communicator:
     """Accepts a `Communicator`, `None` for one rank, or an mpi4py communicator, which it copies."""
     if hasattr(value, "all_gather"):

@@ -41,6 +41,7 @@ class RankGroup:
         failure: Why the group can no longer be used, unless it was simply closed.
         carry_columns: What does `gather_columns`. Replace it to use a faster route than the link.
         spin_seconds: How long a wait keeps its core. Make it 0 where ranks outnumber cores.
+        is_placed: Whether its ranks have been given their cores and their route.
         on_close: What to call when the group closes.
     """
 
@@ -49,7 +50,7 @@ class RankGroup:
         self.failure: RankError | None = None
         self.carry_columns: Callable[[Tensor, Sequence[int]], Tensor] = self.gather_over_link
         self.on_close: list[Callable[[], object]] = []
-        self.spin_seconds = _SPIN_SECONDS
+        self.spin_seconds, self.is_placed = _SPIN_SECONDS, False
         self._link = link
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
         self._early: dict[int, Message] = {}  # Messages that came before their call.

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from specstep.core.request import LlmRequest
+from specstep.core.step import Draft, Proposal
+from specstep.core.token_hash import extend_hash
 from specstep.ops.sampling.interface import (
     Drafts,
     Entry,
@@ -25,17 +27,21 @@ class Slot:
     Attributes:
         request: The request.
         plan: Its options.
+        draft: Its drafts.
         first_row: The first of its `num_drafts + 1` rows of target logits.
         first_draft: Where its drafts start among the batch's.
-        num_drafts: How many it has.
+        num_drafts: How many its chain has.
+        path: Tokens that come before its first row, and that the request does not have yet.
         failures: By row, why its own code left the row without a token.
     """
 
     request: LlmRequest
     plan: RequestPlan
+    draft: Draft
     first_row: int
     first_draft: int
     num_drafts: int
+    path: Sequence[int] = ()
     failures: dict[int, str] = field(default_factory=dict)
 
     @property
@@ -49,46 +55,50 @@ class Slot:
         return slice(self.first_draft, self.first_draft + self.num_drafts)
 
 
-class Batch:
-    """One step's checked inputs. Building it changes nothing.
+def lay_out(
+    requests: Sequence[LlmRequest],
+    proposal: Proposal,
+    logits: Any,
+    plan_of: Callable[[LlmRequest], RequestPlan],
+) -> tuple["Batch", list[tuple[LlmRequest, int]]]:
+    """Returns a step's batch, and the requests that score their prompt, with their first rows."""
+    slots, prompts = [], []
+    logits = check_rows('model_outputs["logits"]', logits)
+    used = [0 if len(r.draft.tokens) else len(r.used_draft.tokens) for r in requests]
+    counts = [request.num_logits for request in requests]
+    if len(logits) < sum(counts) + sum(used):
+        used = [0] * len(requests)
+    end = first_draft = skipped = 0
+    for request, draft, count, num_used in zip(
+        requests, proposal.drafts, counts, used, strict=True
+    ):
+        # A loop that goes by `py_draft_tokens` runs used drafts again. Their rows are skipped.
+        start, end, skipped = end + skipped, end + skipped + count, num_used
+        if request.is_finished:
+            continue
+        if request.wants_prompt_logits:
+            prompts.append((request, start))
+        if not request.is_mid_prompt:
+            first_row, k = end - len(draft.tokens) - 1, len(draft.chain)
+            slots.append(Slot(request, plan_of(request), draft, first_row, first_draft, k))
+            first_draft += k
+    if len(logits) < end:
+        raise ValueError(f'model_outputs["logits"] must have {end} rows, not {len(logits)}')
+    return Batch(slots, logits if len(logits) == end else logits[:end]), prompts
 
-    Attributes:
-        raw_logits: The caller's logits, without surplus rows.
+
+class Batch:
+    """One verification's checked inputs. Building it changes nothing.
+
+    Args:
         slots: The requests that get tokens.
-        prompts: The requests that want their prompt scored, each with its first row.
+        raw_logits: The target's `[rows, vocab]`.
     """
 
-    def __init__(
-        self,
-        requests: Sequence[LlmRequest],
-        logits: Any,
-        plan_of: Callable[[LlmRequest], RequestPlan],
-    ) -> None:
-        self.slots: list[Slot] = []
-        self.prompts: list[tuple[LlmRequest, int]] = []
-        logits = check_rows('model_outputs["logits"]', logits)
-        used = [len(r.verified_drafts) if r.shows_used_drafts else 0 for r in requests]
-        counts = [request.num_logits for request in requests]
-        if len(logits) < sum(counts) + sum(used):
-            used = [0] * len(requests)
-        end = first_draft = skipped = 0
-        for request, count, num_used in zip(requests, counts, used, strict=True):
-            # A loop that goes by `py_draft_tokens` runs used drafts again. Their rows are skipped.
-            start, end, skipped = end + skipped, end + skipped + count, num_used
-            if request.is_finished:
-                continue
-            if request.wants_prompt_logits:
-                self.prompts.append((request, start))
-            if not request.is_mid_prompt:
-                k = len(request.draft_tokens)
-                self.slots.append(Slot(request, plan_of(request), end - k - 1, first_draft, k))
-                first_draft += k
-
-        if len(logits) < end:
-            raise ValueError(f'model_outputs["logits"] must have {end} rows, not {len(logits)}')
-        self.raw_logits = logits if len(logits) == end else logits[:end]
+    def __init__(self, slots: list[Slot], raw_logits: Tensor) -> None:
+        self.slots, self.raw_logits = slots, raw_logits
         self._draft_tokens = self._gather_draft_tokens()
-        self._draft_logits = [self._checked_draft_logits(slot) for slot in self.slots]
+        self._draft_logits = [self._checked_draft_logits(slot) for slot in slots]
 
     def edited_logits(self, is_owned: bool, keeps: Callable[[int, Tensor, int], bool]) -> Tensor:
         """Returns the target's rows after the requests' options, which nobody else will change.
@@ -126,7 +136,7 @@ class Batch:
         for slot, stream, rows in zip(self.slots, streams, draft_logits, strict=True):
             place = () if rows is None else (rows.stride(0), rows.data_ptr())
             drafts = (slot.num_drafts, slot.first_draft, *place)
-            context = slot.request.token_hash
+            context = extend_hash(slot.request.token_hash, slot.path)
             entries.append(slot.plan.entry(slot.first_row, stream, context, *drafts))
         max_len = max(slot.num_drafts for slot in self.slots)
         return entries, Drafts(self._draft_tokens, max_len, draft_logits, dtype)
@@ -134,7 +144,9 @@ class Batch:
     def _edit(self, slot: Slot, logits: Tensor, first: int, end: int, *, reached: bool) -> None:
         """Edits a slot's rows from `first` up to `end`, and notes those that fail."""
         rows, drafts = logits[slot.rows][first:end], self._draft_tokens[slot.drafts][: end - 1]
-        failed = slot.plan.edit(slot.request, rows, drafts, first, reached=reached)
+        if slot.path:
+            drafts = torch.cat((drafts.new_tensor(slot.path), drafts))
+        failed = slot.plan.edit(slot.request, rows, drafts, len(slot.path) + first, reached=reached)
         slot.failures |= {first + row: cause for row, cause in failed.items()}
 
     def _gather_draft_tokens(self) -> Tensor:
@@ -143,7 +155,7 @@ class Batch:
         on_host: list[int] = []
         parts: list[Tensor | slice] = []
         for slot in self.slots:
-            drafts, name = slot.request.draft_tokens, _field_name(slot, "py_draft_tokens")
+            drafts, name = slot.draft.chain, _field_name(slot, "py_draft_tokens")
             if isinstance(drafts, Tensor) and not drafts.is_cpu:
                 parts.append(check_tensor(name, drafts, ("k",), device).long())
             elif slot.num_drafts:
@@ -159,17 +171,16 @@ class Batch:
 
     def _checked_draft_logits(self, slot: Slot) -> Tensor | None:
         """Returns the request's draft logits if its rule reads them."""
-        request, target = slot.request, self.raw_logits
-        rows = request.draft_logits
-        if rows is None or not slot.num_drafts or request.drafts_were_replaced:
+        draft, target = slot.draft, self.raw_logits
+        rows, name = draft.logits, _field_name(slot, "py_draft_logits")
+        if rows is None or not slot.num_drafts or draft.is_edited:
             return None
-        name = _field_name(slot, "py_draft_logits")
-        if request.drawn_tokens:
-            # Other tokens have replaced those that were drawn, or they were drawn before the
-            # target's width was known. Either way the rows are not their `q`.
-            width = check_rows(name, rows).shape[1]
-            if request.count_drawn() < slot.num_drafts or width != target.shape[1]:
-                return None
+        # Other tokens may have replaced those that were drawn, or they were drawn before the
+        # target's width was known. Either way the rows are not their `q`.
+        if draft.drawn and not (
+            check_rows(name, rows).shape[1] == target.shape[1] and draft.is_as_drawn
+        ):
+            return None
         rows = check_rows(name, rows, slot.num_drafts, target.shape[1], target.device)
         return rows if slot.plan.rule in (Rule.REJECTION, Rule.BLOCK) else None
 

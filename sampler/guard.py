@@ -12,6 +12,9 @@ from torch import Tensor
 
 from specstep.core.errors import RankError
 from specstep.core.request import LlmRequest
+from specstep.core.scheduled import ScheduledRequests
+from specstep.core.step import Draft, Proposal
+from specstep.ops.sampling.interface import DraftSample
 from specstep.ranks.communicator import Communicator
 from specstep.sampler.randomness import GlobalGenerator
 from specstep.sampler.state import Outcome
@@ -27,8 +30,6 @@ class RankGuard:
     Attributes:
         size: The number of ranks.
         strict: Whether a mismatch raises `RankError` instead.
-        compares_each_draft: Whether drafts are also compared as they are drawn. A draft loop that
-            makes collective calls needs it, or a rank that drew an EOS would leave the loop alone.
         mismatches: The comparisons that have failed.
         seconds: The time that all comparisons have taken, waiting for other ranks included.
     """
@@ -38,43 +39,46 @@ class RankGuard:
     ) -> None:
         self.size = communicator.size
         self.strict = strict
-        self.compares_each_draft = False
         self.mismatches, self.seconds = 0, 0.0
         self._communicator = communicator
         self._generator = generator
         self._step = 1
 
-    def agree_on_draws(self, requests: Sequence[LlmRequest], tokens: Tensor) -> None:
-        """Makes the `[requests]` drafts just drawn rank 0's, in place."""
-        # Drafts that stay on a GPU cannot steer the loop.
-        if self.compares_each_draft and tokens.is_cpu:
-            ranks = self._compare("a draft token", requests, tokens.tolist())
-            if ranks is not None:
-                tokens.copy_(tokens.new_tensor(ranks[0]))
+    def agree_on_draws(self, requests: Sequence[LlmRequest], sample: DraftSample) -> DraftSample:
+        """Returns the drafts that rank 0 has just drawn, and its confidence in them."""
+        tokens, confidence = sample
+        ranks, first = self._compare(
+            "a draft token", requests, tokens.tolist(), confidence.tolist()
+        )
+        return DraftSample(
+            tokens.new_tensor(ranks[0]) if ranks else tokens, confidence.new_tensor(first)
+        )
 
-    def agree_on_drafts(self, requests: Sequence[LlmRequest]) -> None:
-        """Gives every request rank 0's drafts and their logits."""
-        ranks = self._compare("the drafts", requests, [_drafts(request) for request in requests])
+    def agree_on_drafts(self, scheduled: ScheduledRequests) -> None:
+        """Makes the proposal rank 0's."""
+        requests, drafts = scheduled.all_requests(), list(scheduled.proposal.drafts)
+        mine = [(_listed(draft.tokens), draft.parents) for draft in drafts]
+        ranks, _ = self._compare("the drafts", requests, mine)
         if ranks is None:
             return
         rows = _disputed(ranks)
-        own = [requests[row].draft_logits for row in rows]
-        shared = self._communicator.broadcast([_copy_to_host(logits) for logits in own])
-        for row, mine, logits in zip(rows, own, shared, strict=True):
-            # A new list on every rank, by which `ModelDrafter` knows to forget what it drafted.
-            requests[row].draft_tokens = list(ranks[0][row])
-            usable = None if logits is None or mine is None else logits.to(mine.device)
-            requests[row].draft_logits, requests[row].drawn_tokens = usable, []
+        shared = self._communicator.broadcast([_copy_to_host(drafts[row].logits) for row in rows])
+        for row, logits in zip(rows, shared, strict=True):
+            own, (tokens, parents) = drafts[row], ranks[0][row]
+            logits = None if logits is None or own.logits is None else logits.to(own.logits.device)
+            drafts[row] = own._replace(tokens=tokens, logits=logits, parents=parents, drawn=())
+            requests[row].num_disputes += 1
+        scheduled.proposal = Proposal(drafts)
 
     def agree_on_outcomes(
         self, requests: Sequence[LlmRequest], outcomes: list[Outcome]
     ) -> list[Outcome]:
         """Returns rank 0's outcomes, except that a request that failed anywhere fails here too."""
         mine = [
-            None if outcome.error else (_drafts(request), outcome.tokens)
+            None if outcome.error else (_listed(request.draft.chain), outcome.tokens)
             for request, outcome in zip(requests, outcomes, strict=True)
         ]
-        ranks = self._compare("the new tokens", requests, mine)
+        ranks, _ = self._compare("the new tokens", requests, mine)
         self._step += 1
         if ranks is None:
             return outcomes
@@ -88,21 +92,21 @@ class RankGuard:
                 drafts = [value[0] for value in values]
                 agreed[row] = _up_to_disputed_draft(agreed[row], drafts)
                 if len(set(map(tuple, drafts))) > 1:
-                    requests[row].draft_tokens = list(drafts[0])
-                    requests[row].draft_logits = None
+                    requests[row].draft = Draft(drafts[0])
+                    requests[row].num_disputes += 1
         return agreed
 
     def _compare(
-        self, what: str, requests: Sequence[LlmRequest], values: list[Any]
-    ) -> list[list[Any]] | None:
-        """Returns each rank's values if any differ, or if one is `None`, for a failed request."""
+        self, what: str, requests: Sequence[LlmRequest], values: list[Any], note: Any = None
+    ) -> tuple[list[list[Any]] | None, Any]:
+        """Returns each rank's values if any differ or one is `None`, and rank 0's `note`."""
         start = time.perf_counter()
         sequences = [request.token_hash for request in requests]
         mine = (what, sequences, self._generator.digest(), values)
-        reports = self._communicator.all_gather(mine)
+        reports, notes = zip(*self._communicator.all_gather((mine, note)), strict=True)
         self.seconds += time.perf_counter() - start
         if reports.count(mine) == len(reports) and None not in values:
-            return None
+            return None, notes[0]
         if others := _dissenters([report[:2] for report in reports]):
             raise RankError(
                 f"at step {self._step}, {others} running other requests than rank 0: "
@@ -120,7 +124,7 @@ class RankGuard:
                 self._report(_GENERATOR, digests)
         if len(set(digests)) > 1:
             self._generator.restore(self._communicator.broadcast(self._generator.snapshot()))
-        return ranks
+        return ranks, notes[0]
 
     def _report(self, what: str, by_rank: list[Any]) -> None:
         self.mismatches += 1
@@ -135,8 +139,7 @@ class RankGuard:
             )
 
 
-def _drafts(request: LlmRequest) -> list[int]:
-    drafts = request.draft_tokens
+def _listed(drafts: Sequence[int] | Tensor) -> list[int]:
     return drafts.tolist() if isinstance(drafts, Tensor) else list(map(int, drafts))
 
 
@@ -174,4 +177,7 @@ def _up_to_disputed_draft(outcome: Outcome, drafts: list[list[int]]) -> Outcome:
     """
     columns = (len(set(column)) == 1 for column in zip(*drafts, strict=False))
     count = len(list(takewhile(operator.truth, columns))) + 1
-    return replace(outcome, tokens=outcome.tokens[:count], logprobs=outcome.logprobs[:count])
+    if count >= len(outcome.tokens):
+        return outcome
+    tokens, logprobs = outcome.tokens[:count], outcome.logprobs[:count]
+    return replace(outcome, tokens=tokens, logprobs=logprobs, side_draft=None)

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from specstep.core.grammar import GRAMMAR_LIMIT
-from specstep.core.request import LlmRequest, ScheduledRequests
+from specstep.core.request import LlmRequest
 from specstep.core.results import TokenLogprobs
+from specstep.core.scheduled import ScheduledRequests
+from specstep.core.step import Verdict
 from specstep.ops.sampling.interface import (
     PLACEHOLDER_TOKEN_ID,
     Entry,
@@ -42,6 +44,7 @@ class Outcome:
         prompt_logprobs: The entries of the prompt's tokens from `prompt_start` on.
         prompt_start: A position from 1, or 0 if this step scored no prompt.
         error: Why the request ends after `tokens`.
+        side_draft: The place among the drafts of a side draft that is the last one accepted.
     """
 
     tokens: list[int] = field(default_factory=list)
@@ -49,6 +52,7 @@ class Outcome:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     prompt_start: int = 0
     error: str | None = None
+    side_draft: int | None = None
 
 
 @dataclass(slots=True)
@@ -71,6 +75,37 @@ class TargetProbs:
         self.rows = slice(0, len(self.logits))
 
 
+@dataclass(slots=True)
+class Verified:
+    """A batch's verification, on its way to the host.
+
+    Attributes:
+        slots: The batch's.
+        logits: The target's rows after the options, which nobody else will change.
+        table: The kernel's result.
+        on_host: A copy of it.
+        logprobs: By slot, for those that ask.
+    """
+
+    slots: list[Slot]
+    logits: Tensor
+    table: Tensor
+    on_host: Tensor
+    logprobs: dict[int, PendingLogprobs]
+
+    def read(self) -> list[Outcome]:
+        """Returns each slot's outcome, once the device has got that far."""
+        outcomes = []
+        for index, (status, kept, *tokens) in enumerate(self.on_host.tolist()):
+            outcome = Outcome(tokens[: kept + (tokens[kept] != PLACEHOLDER_TOKEN_ID)])
+            if index in self.logprobs:
+                outcome.logprobs = self.logprobs[index].read(len(outcome.tokens))
+            if status != Status.OK:
+                outcome.error = self.slots[index].failures.get(kept, _ERRORS[status])
+            outcomes.append(outcome)
+        return outcomes
+
+
 @dataclass
 class SampleState:
     """What `TorchSampler.sample_async` started. Give it to `update_requests`.
@@ -84,9 +119,7 @@ class SampleState:
     scheduled_requests: ScheduledRequests
     requests: list[LlmRequest]
     outcomes: list[Outcome] | None = None
-    slots: list[Slot] = field(default_factory=list, repr=False)
-    result: Tensor | None = field(default=None, repr=False)
-    logprobs: dict[int, PendingLogprobs] = field(default_factory=dict, repr=False)
+    verified: Verified | None = field(default=None, repr=False)
     prompts: dict[LlmRequest, PendingPrompt] = field(default_factory=dict, repr=False)
     target_probs: dict[LlmRequest, TargetProbs] = field(default_factory=dict, repr=False)
     generation_logits: dict[LlmRequest, Tensor] = field(default_factory=dict, repr=False)
@@ -98,19 +131,22 @@ class SampleState:
         if len(self.index_of) != len(self.requests):
             raise ValueError("scheduled_requests must not hold a request twice")
 
+    @property
+    def verdict(self) -> Verdict | None:
+        """The result, still on the device; `None` if no request gets a token."""
+        if self.verified is None:
+            return None
+        slots = [self.index_of[slot.request] for slot in self.verified.slots]
+        return Verdict(slots, self.verified.table)
+
     def read_outcomes(self) -> list[Outcome]:
         """Waits for the device, and returns an outcome for each of `requests`."""
         if self.event is not None:
             self.event.synchronize()
         outcomes = [Outcome() for _ in self.requests]
-        rows = [] if self.result is None else self.result.tolist()
-        for index, (slot, (status, kept, *tokens)) in enumerate(zip(self.slots, rows, strict=True)):
-            outcome = outcomes[self.index_of[slot.request]]
-            outcome.tokens = tokens[: kept + (tokens[kept] != PLACEHOLDER_TOKEN_ID)]
-            if index in self.logprobs:
-                outcome.logprobs = self.logprobs[index].read(len(outcome.tokens))
-            if status != Status.OK:
-                outcome.error = slot.failures.get(kept, _ERRORS[status])
+        if self.verified:
+            for slot, outcome in zip(self.verified.slots, self.verified.read(), strict=True):
+                outcomes[self.index_of[slot.request]] = outcome
         for request, prompt in self.prompts.items():
             outcome, count = outcomes[self.index_of[request]], len(prompt.positions)
             outcome.prompt_start = prompt.positions.start

@@ -46,7 +46,7 @@ def request_strategy(request: LlmRequest) -> Strategy:
 def strategy_params(strategy: Strategy) -> SamplingParams:
     """Checks a strategy and turns it back into options."""
     match strategy:
-        case ("greedy", None) | ("greedy",):
+        case ("greedy", None):
             return SamplingParams()
         case (str(kind), *values) if 0 < len(values) <= len(_FIELDS.get(kind, ())):
             return SamplingParams(**dict(zip(_FIELDS[kind], values, strict=False)))

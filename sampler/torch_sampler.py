@@ -8,9 +8,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from specstep.core.request import LlmRequest, ScheduledRequests
+from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import MAX_DRAFT_LEN
+from specstep.core.scheduled import ScheduledRequests
+from specstep.core.step import PassOutput
+from specstep.core.step_views import LastStep
 from specstep.core.validation import bad_value, check_choice, check_int
+from specstep.models.engine import logits_of
 from specstep.ops.sampling import select_sampling_kernels
 from specstep.ops.sampling.interface import (
     Drafts,
@@ -22,7 +26,7 @@ from specstep.ops.sampling.interface import (
     Table,
 )
 from specstep.ranks.communicator import Communicator, as_communicator
-from specstep.sampler.batch import Batch
+from specstep.sampler.batch import Batch, lay_out
 from specstep.sampler.checks import check_rows, check_tensor
 from specstep.sampler.guard import RankGuard
 from specstep.sampler.logprobs import score_outputs, score_prompt, to_host
@@ -34,7 +38,8 @@ from specstep.sampler.randomness import (
     draw_key,
     unused_key,
 )
-from specstep.sampler.state import Outcome, SampleState, TargetProbs
+from specstep.sampler.side_drafts import follow_side_drafts
+from specstep.sampler.state import Outcome, SampleState, TargetProbs, Verified
 
 
 class TorchSampler:
@@ -49,6 +54,7 @@ class TorchSampler:
 
     Attributes:
         vocab_size: The width of the target's logits, once a step has shown it.
+        ranks: `communicator` as a `Communicator`.
     """
 
     @dataclass(frozen=True, kw_only=True)
@@ -92,7 +98,7 @@ class TorchSampler:
         self.communicator = communicator
         self.vocab_size: int | None = None
         self._generator = GlobalGenerator(int(args.random_seed))
-        ranks = as_communicator(communicator)
+        ranks = self.ranks = as_communicator(communicator)
         self.guard = RankGuard(ranks, self._generator, strict_ranks) if ranks.size > 1 else None
         self._plans: WeakKeyDictionary[LlmRequest, RequestPlan] = WeakKeyDictionary()
         self._kernels: dict[torch.device, SamplingKernels] = {}
@@ -126,7 +132,13 @@ class TorchSampler:
         self._end_round()
 
     def sample_drafts(
-        self, requests: Sequence[LlmRequest], logits: Tensor, drafts: Tensor, *, drawn: bool = True
+        self,
+        requests: Sequence[LlmRequest],
+        logits: Tensor,
+        drafts: Tensor,
+        *,
+        drawn: bool = True,
+        agree: bool = True,
     ) -> DraftSample:
         """Chooses each request's next draft under all its options, without waiting for the device.
 
@@ -136,6 +148,8 @@ class TorchSampler:
             drafts: `[requests, j]` int64 on the same device: the drafts so far in this step.
             drawn: Whether to draw, after which `py_draft_logits` must hold these rows, or to take
                 the likeliest token, after which it must be `None`.
+            agree: Makes this a collective call that gives every rank rank 0's result, and waits.
+                Only a draft model that is split over the ranks needs that.
 
         Returns:
             The tokens, and each row's largest probability (at temperature 1 if greedy). A row
@@ -164,21 +178,23 @@ class TorchSampler:
             entries = [entry._replace(rule=Rule.GREEDY) for entry in entries]
         table = self._pack_drafts(entries, device)
         drew = self._kernels_on(device).draw(logits, table, key, drafts)
-        if self.guard:
-            self.guard.agree_on_draws(requests, drew.tokens)
+        if self.guard and agree:
+            drew = self.guard.agree_on_draws(requests, drew)
         if drawn:
             tokens = drew.tokens.tolist() if drew.tokens.is_cpu else drew.tokens.unbind()
             for request, token in zip(requests, tokens, strict=True):
-                request.drawn_tokens[step:] = [token]
+                request.draft = request.draft._replace(drawn=(*request.draft.drawn[:step], token))
         return drew
 
     def agree_on_drafts(self, scheduled_requests: ScheduledRequests) -> None:
         """Gives every rank rank 0's drafts. Call it before a pass that the ranks share."""
         if self.guard:
-            self.guard.agree_on_drafts(scheduled_requests.all_requests())
+            self.guard.agree_on_drafts(scheduled_requests)
 
     def sample_async(
-        self, scheduled_requests: ScheduledRequests, model_outputs: Mapping[str, Any]
+        self,
+        scheduled_requests: ScheduledRequests,
+        model_outputs: PassOutput | Tensor | Mapping[str, Any],
     ) -> SampleState:
         """Starts verifying a step's drafts and drawing its new tokens, and sets `py_target_probs`.
 
@@ -186,22 +202,29 @@ class TorchSampler:
 
         Args:
             scheduled_requests: The step's requests, with their drafts.
-            model_outputs: Its `"logits"` are `[rows, vocab]`, with `num_logits` rows for each
-                request in turn. Surplus rows are ignored. They are not changed, but are copied
-                for `py_target_probs`. `"owned": True` hands them over for good, which saves that.
+            model_outputs: What the engine has returned, or a mapping with its `"logits"`. They are
+                `[rows, vocab]`, with `num_logits` rows for each request in turn; surplus rows are
+                ignored. They are not changed, but are copied for `py_target_probs`, unless a
+                `PassOutput` or `"owned": True` hands them over for good.
         """
-        if not isinstance(model_outputs, Mapping) or "logits" not in model_outputs:
-            raise bad_value("model_outputs", model_outputs, 'a mapping with "logits"')
+        logits, is_owned = _read_outputs(model_outputs)
         state = SampleState(scheduled_requests, scheduled_requests.all_requests())
         if not state.requests:
             return state
-        batch = Batch(state.requests, model_outputs["logits"], self._plan)
+        batch, prompts = lay_out(state.requests, scheduled_requests.proposal, logits, self._plan)
         raw_logits = batch.raw_logits
         kernels = self._kernels_on(raw_logits.device)
         self.vocab_size = raw_logits.shape[1]
-        if batch.slots:
-            self._verify(kernels, batch, state, bool(model_outputs.get("owned")))
-        for request, first_row in batch.prompts:
+        state.verified = self._verify(batch, is_owned) if batch.slots else None
+        for slot in batch.slots:
+            assert state.verified
+            request, first_row = slot.request, slot.first_row
+            probs = TargetProbs(kernels, state.verified.logits, slot.rows, slot.plan.filters)
+            request.py_target_probs = state.target_probs[request] = probs
+            if request.return_generation_logits:
+                rows = slice(first_row, first_row + 1 + len(slot.draft.tokens))
+                state.generation_logits[request] = raw_logits[rows].clone()
+        for request, first_row in prompts:
             state.prompts[request] = score_prompt(kernels, raw_logits, request, first_row)
         if raw_logits.is_cuda:
             state.event = torch.cuda.current_stream(raw_logits.device).record_event()
@@ -234,6 +257,7 @@ class TorchSampler:
         """The step's one wait for the device."""
         if state.outcomes is None:
             state.outcomes = state.read_outcomes()
+            follow_side_drafts(state, state.outcomes, self._verify, self.max_seq_len)
             if self.guard:
                 state.outcomes = self.guard.agree_on_outcomes(state.requests, state.outcomes)
         return state.outcomes
@@ -244,18 +268,22 @@ class TorchSampler:
             scored = request.py_result.prompt_logprobs
             scored.extend([None] * (start - len(scored)))
             scored[start : start + len(outcome.prompt_logprobs)] = outcome.prompt_logprobs
-        request.py_num_accepted_draft_tokens = 0
         if outcome.tokens:
-            kept = request.add_step(outcome.tokens, self.max_seq_len, outcome.logprobs)
-            if request in state.generation_logits:
-                request.py_result.append_generation_logits(state.generation_logits[request][:kept])
+            side = outcome.side_draft
+            kept = request.add_step(
+                outcome.tokens, self.max_seq_len, outcome.logprobs, side is not None
+            )
+            if (logits := state.generation_logits.get(request)) is not None:
+                rows = [*range(kept - 1), kept - 1 if side is None else 1 + side][:kept]
+                request.py_result.append_generation_logits(logits[rows])
+        else:
+            request.last = LastStep()
         if outcome.error is not None:
             request.finish("error", outcome.error)
         return request.py_num_accepted_draft_tokens
 
-    def _verify(
-        self, kernels: SamplingKernels, batch: Batch, state: SampleState, is_owned: bool
-    ) -> None:
+    def _verify(self, batch: Batch, is_owned: bool = True) -> Verified:
+        kernels = self._kernels_on(batch.raw_logits.device)
         plans = [slot.plan for slot in batch.slots]
         key, streams = self._noise(plans, batch.raw_logits.device)
         self._end_round()
@@ -272,17 +300,9 @@ class TorchSampler:
 
         logits = batch.edited_logits(is_owned, keeps)
         result = kernels.verify(logits, Table.pack(entries, logits.device), key, drafts)
-        state.slots, state.result = batch.slots, to_host(result)
-        if any(plan.params.logprobs is not None for plan in plans):
-            state.logprobs = score_outputs(kernels, batch, logits, result[:, 2:])
-        for slot in batch.slots:
-            request, probs = (
-                slot.request,
-                TargetProbs(kernels, logits, slot.rows, slot.plan.filters),
-            )
-            request.py_target_probs = state.target_probs[request] = probs
-            if request.return_generation_logits:
-                state.generation_logits[request] = batch.raw_logits[slot.rows].clone()
+        is_scored = any(plan.params.logprobs is not None for plan in plans)
+        logprobs = score_outputs(kernels, batch, logits, result[:, 2:]) if is_scored else {}
+        return Verified(batch.slots, logits, result, to_host(result), logprobs)
 
     def _plan(self, request: LlmRequest) -> RequestPlan:
         plan = self._plans.get(request)
@@ -320,3 +340,12 @@ class TorchSampler:
         if last is None or last[0] != entries or last[1].words.device != device:
             last = self._draft_table = (entries, Table.pack(entries, device))
         return last[1]
+
+
+def _read_outputs(outputs: Any) -> tuple[Any, bool]:
+    """Returns the logits, and whether they are handed over for good."""
+    if isinstance(outputs, PassOutput | Tensor):
+        return logits_of(outputs), isinstance(outputs, PassOutput)
+    if not isinstance(outputs, Mapping) or "logits" not in outputs:
+        raise bad_value("model_outputs", outputs, 'logits, or a mapping with "logits"')
+    return outputs["logits"], bool(outputs.get("owned"))

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from specstep.core.request import LlmRequest, ScheduledRequests
+from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import MAX_DRAFT_LEN
+from specstep.core.scheduled import ScheduledRequests
+from specstep.core.step import Share
 from specstep.core.validation import bad_value, check_int
 from specstep.drafter import Drafter, ModelDrafter, NGramDrafter
 from specstep.sampler import TorchSampler
@@ -135,11 +137,11 @@ class TrtllmDrafter:
 
     def _load_model(self, name: str | os.PathLike[str]) -> Drafter:
         from specstep.models.checkpoint import Checkpoint
-        from specstep.models.loading import EngineOptions, load_engine
+        from specstep.models.loading import EngineOptions, load_checkpoint
 
         device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
         options = EngineOptions(device=torch.device(device), kv_cache_tokens=self._kv_cache_tokens)
-        engine = load_engine(Checkpoint.open(name), options)
+        engine = load_checkpoint(Checkpoint.open(name), options)
         sampler = TorchSampler(TorchSampler.Args(max_seq_len=2**31 - 1, enable_mixed_sampler=False))
         sampler.vocab_size = self._vocab_size
         return ModelDrafter(engine, sampler, self.max_draft_len)
@@ -151,7 +153,6 @@ class TrtllmDrafter:
         if request.py_disable_speculative_decoding:
             return None
         known = self._mirrors.get(request.py_request_id)
-        start = len(known.tokens) if known else 0
         try:
             mirror = catch_up(known, request)
         except ValueError:  # It goes on without drafts, and its sampler decides what is wrong.
@@ -159,13 +160,5 @@ class TrtllmDrafter:
         if mirror is not known:
             self.free_resources(request)
             self._mirrors[request.py_request_id] = mirror
-        # The request's own count includes padding, and steps that ran without drafts.
-        new_tokens = mirror.tokens[start:]
-        mirror.py_num_accepted_draft_tokens = _shared_length(mirror.py_draft_tokens, new_tokens)
-        mirror.max_drafts = self.max_draft_len
+        mirror.share = Share(depth=self.max_draft_len)
         return mirror
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    pairs = list(zip(first, second, strict=False))
-    return next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs))

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specstep.core.request import LlmRequest, ScheduledRequests
+from specstep.core.request import LlmRequest
 from specstep.core.results import TokenLogprobs
+from specstep.core.scheduled import ScheduledRequests
 from specstep.core.validation import bad_value
 from specstep.ops.sampling.interface import to_device
 from specstep.sampler import TorchSampler

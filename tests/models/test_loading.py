@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from specstep.core.errors import ModelLoadError
 from specstep.models import memory
 from specstep.models.checkpoint import Checkpoint
-from specstep.models.loading import EngineOptions, load_engine, random_engine
+from specstep.models.loading import EngineOptions, load_checkpoint, random_engine
 from specstep.ops.select import select_backend
 from support.checkpoints import EOS_ID, perturbed_checkpoint, tiny_checkpoint
 from support.native import fresh_logits
@@ -28,7 +28,7 @@ def model(tmp_path):
 
 
 def load(model, **options):
-    return load_engine(Checkpoint.open(model), EngineOptions(backend="native", **options))
+    return load_checkpoint(Checkpoint.open(model), EngineOptions(backend="native", **options))
 
 
 def assert_refused(model, message, **options):
@@ -63,7 +63,7 @@ def offline_hub(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("revision", "layers"), [(None, 2), ("old", 1), ("1" * 40, 1)])
 def test_cached_revisions_load_offline(offline_hub, revision, layers):
     checkpoint = Checkpoint.open("some/model", revision=revision)
-    assert len(load_engine(checkpoint).decoder.caches) == layers
+    assert len(load_checkpoint(checkpoint).decoder.caches) == layers
     assert (checkpoint.tokenizer.encode("A"), checkpoint.generation_config) == ([65], {})
 
 
@@ -169,7 +169,7 @@ def test_a_folder_without_a_tokenizer_runs_on_token_ids(model):
         path.unlink()
     checkpoint = Checkpoint.open(model)
     assert (checkpoint.tokenizer, checkpoint.eos_token_ids) == (None, (3,))
-    assert fresh_logits(load_engine(checkpoint), [1, 2]).shape == (2, 258)
+    assert fresh_logits(load_checkpoint(checkpoint), [1, 2]).shape == (2, 258)
 
 
 def test_every_eos_id_is_collected(model):

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from specstep import LLM, Feed, ModelLoadError, SamplingParams
 from specstep.models.bridge.runner import Mode
 from specstep.models.checkpoint import Checkpoint
-from specstep.models.loading import EngineOptions, load_engine
+from specstep.models.loading import EngineOptions, load_checkpoint
 from support.checkpoints import EOS_ID, tiny_checkpoint
 from support.families import tiny_model
 
@@ -36,7 +36,7 @@ def change_weights(model, change):
 
 
 def logits_of(model, backend):
-    engine = load_engine(Checkpoint.open(model), EngineOptions(backend=backend))
+    engine = load_checkpoint(Checkpoint.open(model), EngineOptions(backend=backend))
     return engine.forward([Feed(0, TOKENS, len(TOKENS), num_logits=len(TOKENS))])
 
 

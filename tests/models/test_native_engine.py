@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from specstep.core.errors import RequestError, SpecstepError
-from specstep.core.feed import Alternate, Feed
+from specstep.core.feed import Feed
 from specstep.models.batching import Span, copy_together, flatten_spans, group_spans
 from specstep.models.engine import BoundedCache
 from support.checkpoints import tiny_checkpoint
@@ -52,30 +52,39 @@ def test_refused_drafts_leave_no_trace_across_page_edges(tmp_path, config):
 
 @pytest.mark.parametrize("max_rows", [3, 512])
 @pytest.mark.parametrize("quantization", [None, "int8"])
-def test_alternates_get_the_logits_of_their_own_sequences_last(model, max_rows, quantization):
+def test_side_drafts_get_the_logits_of_their_own_sequences(model, max_rows, quantization):
     engine = native_engine(model, page_size=4, quantization=quantization)
     engine.max_rows = max_rows
-    offered = [[Alternate(3, 7), Alternate(0, 8), Alternate(0, 9)], [], [Alternate(1, 7)]]
-    feeds = [
-        whole(i, random_tokens(5 + i, i), drafts=[1, 2, 3, 4], num_logits=5, alternates=alternates)
-        for i, alternates in enumerate(offered)
-    ]
-    expected = [fresh_logits(engine, feed.missing(0), 5) for feed in feeds] + [
-        fresh_logits(engine, [*feed.tokens, *feed.drafts[:depth], token], 1)
-        for feed in feeds
-        for depth, token in feed.alternates
-    ]
+    feeds, expected = [], []
+    for i, side in enumerate([{7: 2, 8: -1, 9: -1}, {}, {7: 0}]):
+        tokens, chain = random_tokens(5 + i, i), [1, 2, 3, 4]
+        parents = [-1, 0, 1, 2, *side.values()] if side else None
+        tree = {"drafts": [*chain, *side], "num_logits": 5 + len(side), "parents": parents}
+        feeds.append(whole(i, tokens, **tree))
+        expected.append(fresh_logits(engine, tokens + chain, 5))
+        expected += [
+            fresh_logits(engine, [*tokens, *chain[: p + 1], t], 1) for t, p in side.items()
+        ]
     assert_same_logits(engine, engine.forward(feeds), torch.cat(expected))
     assert [engine.num_cached(i) for i in range(3)] == [9, 10, 11]
 
 
+def test_a_kept_side_draft_leaves_no_refused_draft_in_the_cache(model):
+    engine, tokens = native_engine(model), [5, 6]
+    engine.forward([whole(0, tokens, drafts=[1, 2, 9], num_logits=4, parents=[-1, 0, 0])])
+    tokens += [1, 9, 4]
+    engine.truncate(0, len(tokens) - 1)
+    assert engine.num_cached(0) == 3
+
+
 @pytest.mark.parametrize(
-    ("alternate", "message"),
-    [(Alternate(1, 0), "no draft"), (Alternate(-1, 0), "no draft"), (Alternate(0, 999), "999")],
+    ("token", "parents", "message"),
+    [(0, [-1, 1], "no draft"), (0, [-1, -2], "no draft"), (999, [-1, -1], "999")],
 )
-def test_a_bad_alternate_is_refused(model, alternate, message):
+def test_a_bad_side_draft_is_refused(model, token, parents, message):
+    feed = whole(0, [1], drafts=[2, token], num_logits=3, parents=parents)
     with pytest.raises(ValueError, match=message):
-        native_engine(model).forward([whole(0, [1], drafts=[2], alternates=[alternate])])
+        native_engine(model).forward([feed])
 
 
 def test_any_mix_of_sharing_rollback_and_eviction_keeps_the_logits(model):

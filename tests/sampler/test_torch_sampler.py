@@ -261,7 +261,7 @@ def test_a_step_does_not_wait_for_the_gpu_before_update_requests():
         drafts = logits.new_empty(1, 0, dtype=torch.int64)
         torch.cuda.set_sync_debug_mode(mode)
         try:
-            request.draft_tokens = sampler.sample_drafts([request], logits[:1], drafts).tokens
+            request.py_draft_tokens = sampler.sample_drafts([request], logits[:1], drafts).tokens
             request.py_draft_logits = logits[:1]
             state = sampler.sample_async(ScheduledRequests([], [request]), {"logits": logits})
         finally:

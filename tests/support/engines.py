@@ -3,20 +3,22 @@
 import torch
 
 from specstep import Drafter, ModelDrafter, PyExecutor, TorchSampler
-from specstep.drafter.alternates import find_candidates
+from specstep.core.step import shared_length
+from specstep.drafter.weighing import find_runners_up, with_side_drafts
 
 
 class TableEngine:
     """Gives `table[token]` as the logits after `token`, and checks how it is driven."""
 
-    def __init__(self, table, max_seq_len=4096, on_pass=None):
+    def __init__(self, table, max_seq_len=4096, on_pass=None, **abilities):
         self.table = torch.as_tensor(table, dtype=torch.float32)
         self.vocab_size = self.table.shape[-1]
         self.table = self.table.expand(self.vocab_size, -1)
         self.max_seq_len = max_seq_len
         self.on_pass = on_pass
         self.cached = {}
-        self.feeds = []
+        self.feeds, self.branched = [], {}
+        vars(self).update(abilities)
 
     def num_cached(self, request_id):
         return len(self.cached.get(request_id, ()))
@@ -29,15 +31,18 @@ class TableEngine:
             missing = feed.missing(len(cached))
             assert 0 < feed.num_logits <= len(missing)
             assert feed.length <= self.max_seq_len
-            cached += missing
+            cached += missing[: len(missing) - feed.num_side_drafts]
+            if feed.parents:
+                self.branched[feed.request_id] = feed.tokens
             last_tokens += missing[-feed.num_logits :]
             rows += len(missing)
-            rows += len(feed.alternates)
         if self.on_pass:
             self.on_pass(rows)
-        return self.table[last_tokens + [token for f in feeds for _, token in f.alternates]]
+        return self.table[last_tokens]
 
     def truncate(self, request_id, num_tokens):
+        if tokens := self.branched.pop(request_id, None):
+            num_tokens = min(num_tokens, shared_length(tokens, self.cached.get(request_id, ())))
         del self.cached.get(request_id, [])[num_tokens:]
 
     def free(self, request_id):
@@ -55,13 +60,13 @@ class FunctionDrafter(Drafter):
             request.py_draft_tokens = self.function(request)
 
 
-class AlternatingDrafter(ModelDrafter):
-    """Offers every alternate that it finds, whatever its row would cost."""
+class BranchingDrafter(ModelDrafter):
+    """Offers every side draft that it finds, whatever its row would cost."""
 
     def prepare_draft_tokens(self, scheduled):
         super().prepare_draft_tokens(scheduled)
         for request in scheduled.generation_requests:
-            request.alternates = [each.alternate for each in find_candidates(request)]
+            request.draft = with_side_drafts(request.draft, find_runners_up(request, request.draft))
 
 
 def counting_table(vocab, step=1):

@@ -8,14 +8,14 @@ import torch
 
 from specstep.core.feed import Feed
 from specstep.models.checkpoint import Checkpoint
-from specstep.models.loading import EngineOptions, load_engine
+from specstep.models.loading import EngineOptions, load_checkpoint
 
 open_checkpoint = cache(Checkpoint.open)
 
 
 def native_engine(model, **options):
     """Loads a folder that no longer changes, or a hub model."""
-    return load_engine(open_checkpoint(model), EngineOptions(backend="native", **options))
+    return load_checkpoint(open_checkpoint(model), EngineOptions(backend="native", **options))
 
 
 def random_tokens(count, seed=0, vocab=256):

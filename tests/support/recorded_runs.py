@@ -6,11 +6,11 @@ import torch
 
 from specstep import LlmRequest, ModelDrafter, PyExecutor, SamplingParams, TorchSampler
 from specstep.models.loaded_model import open_model
-from specstep.models.loading import EngineOptions, load_engine
+from specstep.models.loading import EngineOptions, load_checkpoint
 
 
 def engine_for(model, **options):
-    return load_engine(open_model(model), EngineOptions(**options))
+    return load_checkpoint(open_model(model), EngineOptions(**options))
 
 
 class Recorded:

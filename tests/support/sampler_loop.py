@@ -55,7 +55,7 @@ def step(sampler, requests, target, draft=None, k=0, drawn=True):
     draft_logits = draft[tokens[:, :-1]].unbind() if k and drawn else [None] * len(requests)
     drafts = tokens[:, 1:].tolist() if tokens.is_cpu else tokens[:, 1:]
     for request, own_drafts, own_logits in zip(requests, drafts, draft_logits, strict=True):
-        request.draft_tokens, request.py_draft_logits = own_drafts, own_logits
+        request.py_draft_tokens, request.py_draft_logits = own_drafts, own_logits
     verify(sampler, requests, target[tokens.flatten()])
 
 

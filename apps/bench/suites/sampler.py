@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from specstep.apps.bench.turns import seconds
-from specstep.core.request import LlmRequest, ScheduledRequests
+from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import SamplingParams
+from specstep.core.scheduled import ScheduledRequests
 from specstep.ops.sampling import rules, select_sampling_kernels
 from specstep.ops.sampling.interface import Drafts, Entry, Rule, Table
 from specstep.sampler.strategy import filters_of

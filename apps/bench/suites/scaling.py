@@ -12,8 +12,9 @@ from specstep.apps.bench.figures import Record, Tables
 from specstep.apps.bench.run import Run
 from specstep.apps.bench.turns import seconds
 from specstep.core.feed import Feed
-from specstep.core.request import LlmRequest, ScheduledRequests
+from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import SamplingParams
+from specstep.core.scheduled import ScheduledRequests
 from specstep.core.text import Detokenizer
 from specstep.drafter import NGramDrafter
 from specstep.executor import PyExecutor

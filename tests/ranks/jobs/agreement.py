@@ -45,15 +45,17 @@ def check_seeded_output_is_one_ranks_in_any_set_up():
             assert is_idle(llm)
 
 
-def check_ranks_run_the_same_alternates():
+def check_ranks_run_the_same_side_drafts():
     options = params(60, temperature=1.5, seed=3, logprobs=1)
     expected, taken = visible(run_alone(PROMPTS, options)), []
     with load(max_batch_size=1, random_seed=0, strict_ranks=True) as llm:
         executor = llm.engine.executor
         # Only rank 0's estimates may count.
-        executor.drafter._draft_cost = PassCost(1e-12, free_rows=10)
-        executor.drafter._verify_cost = PassCost(1, free_rows=1 if RANK else 30)
-        executor.stats.record = lambda s: taken.extend(r.took_alternate for r in s.all_requests())
+        executor.budget.draft_cost = PassCost(1e-12, free_rows=10)
+        executor.budget.verify_cost = PassCost(1, free_rows=1 if RANK else 30)
+        executor.stats.record = lambda s, _: taken.extend(
+            r.last.took_side_draft for r in s.all_requests()
+        )
         assert visible(llm.generate(PROMPTS, options)) == expected
     assert any(taken)
 

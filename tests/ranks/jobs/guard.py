@@ -40,8 +40,8 @@ def after(owner, name, change):
 
 def other_token(_, scheduled):
     request = scheduled.generation_requests[0]
-    if request.draft_tokens:
-        request.draft_tokens[0] = (request.draft_tokens[0] + 1) % 256
+    if request.py_draft_tokens:
+        request.py_draft_tokens[0] = (request.py_draft_tokens[0] + 1) % 256
 
 
 def other_length(_, scheduled):

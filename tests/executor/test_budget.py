@@ -4,9 +4,7 @@ from itertools import count
 import pytest
 import torch
 
-from specstep import LlmRequest, ModelDrafter, PyExecutor, SamplingParams
-from specstep.drafter.auto_drafter import AutoDrafter
-from specstep.drafter.lookahead_drafter import LookaheadDrafter
+from specstep import DraftBudget, LlmRequest, ModelDrafter, NGramDrafter, PyExecutor, SamplingParams
 from specstep.drafter.pass_cost import PassCost
 from support.engines import FunctionDrafter, TableEngine, counting_table, make_sampler, run
 
@@ -38,21 +36,23 @@ class Rig:
         *,
         copies=False,
         model=None,
-        model_type=ModelDrafter,
-        **options,
+        has_spare_rows=False,
+        runs_side_drafts=False,
     ):
         self.now, self.verify, sampler = 0.0, verify, make_sampler()
-        target = TableEngine(counting_table(VOCAB), on_pass=lambda rows: self.spend(verify(rows)))
-        self.draft = TableEngine(table, on_pass=lambda rows: self.spend(draft(rows)))
-        drafter = AutoDrafter(
-            model or model_type(self.draft, sampler, 16),
-            PassCost(0.3, free_rows=10),
-            PassCost(0.01, free_rows=10),
-            may_copy=lambda request: copies,
-            clock=lambda: self.now,
-            **options,
+        target = TableEngine(
+            counting_table(VOCAB),
+            on_pass=lambda rows: self.spend(verify(rows)),
+            runs_side_drafts=runs_side_drafts,
         )
-        self.executor = PyExecutor(target, sampler, drafter, draft_len=16)
+        self.draft = TableEngine(
+            table, on_pass=lambda rows: self.spend(draft(rows)), has_spare_rows=has_spare_rows
+        )
+        model = model or ModelDrafter(self.draft, sampler, 16)
+        drafter = NGramDrafter(16 * copies, beside=model)
+        budget = DraftBudget(target, drafter, sampler, clock=lambda: self.now)
+        budget.draft_cost = PassCost(0.01, free_rows=10)
+        self.executor = PyExecutor(target, sampler, drafter, budget=budget)
 
     def spend(self, seconds):
         self.now += seconds
@@ -121,14 +121,14 @@ def test_a_good_draft_as_slow_as_the_target_costs_little():
 
 
 def test_skipped_draft_passes_are_free_and_are_not_timed():
-    def run_with(model_type):
-        rig = Rig(draft_table(0.9), draft=lambda rows: 0.2, model_type=model_type)
+    def run_with(looks_ahead):
+        rig = Rig(draft_table(0.9), draft=lambda rows: 0.2, has_spare_rows=looks_ahead)
         request = LlmRequest(0, [*range(500), 0], SamplingParams(max_tokens=400))
         run(rig.executor, [request])
-        assert rig.executor.drafter._draft_cost(1) == pytest.approx(0.2, rel=0.15)
+        assert rig.executor.budget.draft_cost.curve(1) == pytest.approx(0.2, rel=0.15)
         return rig.now, request.speculation.steps
 
-    (seconds, steps), (usual_seconds, usual_steps) = map(run_with, (LookaheadDrafter, ModelDrafter))
+    (seconds, steps), (usual_seconds, usual_steps) = map(run_with, (True, False))
     assert seconds < 0.7 * usual_seconds
     assert steps < usual_steps
 
@@ -146,7 +146,7 @@ def right_at_second_try(accuracy):
 
 def test_a_drafts_second_choices_fill_the_free_rows():
     table = right_at_second_try(0.5)
-    assert Rig(table, adds_alternates=True).speed_up(400) > 1.25 * Rig(table).speed_up(400)
+    assert Rig(table, runs_side_drafts=True).speed_up(400) > 1.25 * Rig(table).speed_up(400)
 
 
 @pytest.mark.parametrize(
@@ -158,12 +158,12 @@ def test_a_drafts_second_choices_fill_the_free_rows():
     ids=["always wrong", "no free rows"],
 )
 def test_second_choices_that_do_not_pay_cost_little(table, verify):
-    speed_up = Rig(table, verify, adds_alternates=True).speed_up(600)
+    speed_up = Rig(table, verify, runs_side_drafts=True).speed_up(600)
     assert speed_up > 0.97 * Rig(table, verify).speed_up(600)
 
 
-def test_a_request_with_its_own_length_gets_no_alternates():
-    rig = Rig(right_at_second_try(0), adds_alternates=True)
+def test_a_request_with_its_own_length_gets_no_side_drafts():
+    rig = Rig(right_at_second_try(0), runs_side_drafts=True)
     rig.speed_up(20, draft_len=3)
     assert rig.requests[0].speculation.accepted == 0
 
@@ -217,4 +217,4 @@ def test_one_slow_first_pass_does_not_distort_the_estimate():
     cost = PassCost(1, free_rows=10)
     for rows, seconds in [(4, 500), *[(4, 2), (1, 2), (64, 8)] * 4]:
         cost.record(rows, seconds)
-    assert [cost(rows) for rows in (1, 4, 64)] == pytest.approx([2, 2, 8], rel=0.03)
+    assert [cost.curve(rows) for rows in (1, 4, 64)] == pytest.approx([2, 2, 8], rel=0.03)

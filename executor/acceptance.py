@@ -4,15 +4,17 @@ from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from specstep.core.request import LlmRequest
+from specstep.core.step import Copy, Odds
 
 _MAX_CHANCE = 0.98
-_CONFIDENCE_EDGES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)
 _CONFIDENCE_GUESSES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+_SHARE_GUESSES = (0.02, 0.06, 0.11, 0.2, 0.3, 0.45, 0.6, 0.8)
 _MATCH_EDGES = (2, 3, 4, 6, 10, 20)
 _HISTORY_GUESSES = (0.15, 0.35, 0.5, 0.6, 0.75, 0.85, 0.92)
 _PREDICTION_GUESSES = (0.5, 0.7, 0.85, 0.9, 0.92, 0.95, 0.95)
-_SHARE_EDGES = (0.04, 0.08, 0.15, 0.25, 0.4, 0.6, 0.8)
-_SHARE_GUESSES = (0.02, 0.06, 0.11, 0.2, 0.3, 0.45, 0.6, 0.8)
 
 
 class Kind(NamedTuple):
@@ -33,27 +35,20 @@ UNDRAFTED = Kind("model", -1, 0.65)
 """A token that the model is yet to draft."""
 
 
-def model_kind(confidence: float) -> Kind:
-    """Classes a model's draft by the top probability of its row."""
-    level = bisect(_CONFIDENCE_EDGES, confidence)
-    return Kind("model", level, _CONFIDENCE_GUESSES[level])
+def _levels(source: str, guesses: Sequence[float]) -> list[Kind]:
+    return [Kind(source, level, guess) for level, guess in enumerate(guesses)]
 
 
-def alternate_kind(share: float) -> Kind:
-    """Classes an alternate by its share of the probability that the draft itself leaves.
-
-    Its chance is that of being the target's correction, if the draft is refused.
-    """
-    level = bisect(_SHARE_EDGES, share)
-    return Kind("alternate", level, _SHARE_GUESSES[level])
+DRAWN, SIDE = _levels("model", _CONFIDENCE_GUESSES), _levels("side", _SHARE_GUESSES)
+"""The kinds of `Odds`, by level."""
+_HISTORY = _levels("history", _HISTORY_GUESSES)
+_PREDICTION = _levels("prediction", _PREDICTION_GUESSES)
 
 
-def copy_kind(match_length: int, is_prediction: bool) -> Kind:
-    """Classes a copied token by the number of matching tokens before it."""
-    level = bisect(_MATCH_EDGES, match_length)
-    if is_prediction:
-        return Kind("prediction", level, _PREDICTION_GUESSES[level])
-    return Kind("history", level, _HISTORY_GUESSES[level])
+def copy_kinds(copy: Copy) -> list[Kind]:
+    """Classes each copied token by the number of matching tokens before it."""
+    kinds = _PREDICTION if copy.is_prediction else _HISTORY
+    return [kinds[bisect(_MATCH_EDGES, copy.length + i)] for i in range(len(copy.tokens))]
 
 
 @dataclass(slots=True)
@@ -80,30 +75,36 @@ class AcceptanceModel:
 
     def __init__(self) -> None:
         self._rates: dict[Kind, _Ratio] = {}
-        self._requests: dict[int, dict[Kind | str, _Ratio]] = {}
+        self._requests: WeakKeyDictionary[LlmRequest, dict[Kind | str, _Ratio]] = (
+            WeakKeyDictionary()
+        )
 
-    def chance(self, request_id: int, kind: Kind) -> float:
+    def chance(self, request: LlmRequest, kind: Kind) -> float:
         """Returns the chance that a token is accepted if those before it are."""
-        return min(self._rate(kind).value * self._form(request_id, kind).value, _MAX_CHANCE)
+        return min(self._rate(kind).value * self._form(request, kind).value, _MAX_CHANCE)
 
-    def record(self, request_id: int, kinds: Sequence[Kind], num_accepted: int) -> None:
+    def record(self, request: LlmRequest, kinds: Sequence[Kind], num_accepted: int) -> None:
         """Takes in a draft's outcome. Tokens after the first refusal say nothing."""
         for index, kind in enumerate(kinds[: num_accepted + 1]):
             accepted = float(index < num_accepted)
-            self._form(request_id, kind).add(accepted, self._rate(kind).value)
+            self._form(request, kind).add(accepted, self._rate(kind).value)
             self._rate(kind).add(accepted, 1)
 
-    def free(self, request_id: int) -> None:
-        """Forgets a request's own record."""
-        self._requests.pop(request_id, None)
+    def odds(self, request: LlmRequest) -> Odds:
+        """Returns the chances of all that a model may draft for a request."""
+        tables = []
+        for kinds in (DRAWN, SIDE):
+            form = self._form(request, kinds[0]).value
+            tables.append([min(self._rate(kind).value * form, _MAX_CHANCE) for kind in kinds])
+        return Odds(self.chance(request, UNDRAFTED), *tables)
 
     def _rate(self, kind: Kind) -> _Ratio:
         if kind not in self._rates:
             self._rates[kind] = _Ratio(kind.guess, guess_weight=2, fade=0.99)
         return self._rates[kind]
 
-    def _form(self, request_id: int, kind: Kind) -> _Ratio:
-        forms = self._requests.setdefault(request_id, {})
+    def _form(self, request: LlmRequest, kind: Kind) -> _Ratio:
+        forms = self._requests.setdefault(request, {})
         key = kind if kind is UNDRAFTED else kind.source
         if key not in forms:
             forms[key] = _Ratio(1, guess_weight=self._guess_weight(kind), fade=0.93)
@@ -114,4 +115,4 @@ class AcceptanceModel:
         if kind is UNDRAFTED:
             return 6 * max(self._rate(kind).value, 0.05)  # Less where drafts rarely pass.
         # A model's own probabilities already say most of what a request's record could.
-        return 40 if kind.source in ("model", "alternate") else 6
+        return 40 if kind.source in ("model", "side") else 6

@@ -1,0 +1,117 @@
+"""A request's slot of each of a step's values, under the names that loops use."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from specstep.core.step import NO_DRAFT, NO_SHARE, Draft
+from specstep.core.watched_list import WatchedList
+
+
+class LastStep(NamedTuple):
+    """What a request's last step verified, without its logits, and how much of that it kept."""
+
+    draft: Draft = NO_DRAFT
+    num_accepted: int = 0
+    took_side_draft: bool = False
+
+
+class StepViews:
+    """The part of `LlmRequest` that changes with every step.
+
+    Attributes:
+        share: Its slot of the `StepPlan`.
+        draft: Its slot of the `Proposal`.
+        last: Its slot of the last `Verdict`, after the stop rules.
+        used_draft: The last step's drafts, for as long as the `py_` fields show them.
+    """
+
+    share, draft, last, used_draft = NO_SHARE, NO_DRAFT, LastStep(), NO_DRAFT
+    _target_probs: Tensor | Callable[[], Tensor] | None = None
+
+    @property
+    def context_chunk(self) -> range | None:
+        """The positions that this step runs, while a prompt is fed in chunks."""
+        return self.share.chunk
+
+    @context_chunk.setter
+    def context_chunk(self, chunk: range | None) -> None:
+        self.share = self.share._replace(chunk=chunk)
+
+    @property
+    def max_drafts(self) -> int | None:
+        """The most drafts that this step's plan has room for, if it says."""
+        return self.share.depth
+
+    @property
+    def py_draft_tokens(self) -> list[int]:
+        """This step's drafts. Reading them waits for a GPU that still holds them.
+
+        A step uses them up. They can be read until the next step asks for `feed` or `num_logits`.
+        """
+        tokens = self._shown.tokens
+        if isinstance(tokens, list) and self._shown is self.draft and self.draft.logits is None:
+            return tokens
+        return WatchedList(tokens.tolist() if isinstance(tokens, Tensor) else tokens, self._edit)
+
+    @py_draft_tokens.setter
+    def py_draft_tokens(self, tokens: Sequence[int] | Tensor | None) -> None:
+        if isinstance(tokens, Tensor):
+            self._edit(tokens.tolist() if tokens.is_cpu else tokens.long())
+        else:
+            self._edit([] if tokens is None else list(tokens))
+
+    @property
+    def py_draft_parents(self) -> Sequence[int] | None:
+        """`None` for a chain. Otherwise each draft's parent among them, or -1 under the root."""
+        return self._shown.parents
+
+    @property
+    def py_draft_logits(self) -> Tensor | None:
+        """The `[k, vocab]` raw logits that the chain of drafts was drawn from, or `None`."""
+        return self._shown.logits if self.draft.logits is None else self.draft.logits
+
+    @py_draft_logits.setter
+    def py_draft_logits(self, logits: Tensor | None) -> None:
+        drawn = () if self.draft.is_edited else self.draft.drawn
+        self.draft = self.draft._replace(logits=logits, drawn=drawn, is_edited=False)
+        self.used_draft = self.used_draft._replace(logits=None)
+
+    @property
+    def py_num_accepted_draft_tokens(self) -> int:
+        """The drafts that the last step kept."""
+        return self.last.num_accepted
+
+    @property
+    def py_target_probs(self) -> Tensor | None:
+        """The last step's `[k + 1, vocab]` target probabilities after all options.
+
+        The sampler leaves a function here, which runs when they are first read.
+        """
+        if callable(self._target_probs):
+            self._target_probs = self._target_probs()
+        return self._target_probs
+
+    @py_target_probs.setter
+    def py_target_probs(self, probs: Tensor | Callable[[], Tensor] | None) -> None:
+        self._target_probs = probs
+
+    def drop_logits(self) -> None:
+        """Lets go of the last step's rows, which may hold a whole batch's in memory."""
+        self.py_target_probs = self.py_draft_logits = None
+
+    @property
+    def _shown(self) -> Draft:
+        return self.draft if len(self.draft.tokens) else self.used_draft
+
+    def _edit(self, tokens: Sequence[int] | Tensor) -> None:
+        old = self.draft
+        # Even if they are equal: a test that is chosen by the tokens drawn is biased too.
+        is_edited = old.is_edited or (old.logits is not None and len(old.tokens) > 0)
+        self.draft = Draft(tokens, old.logits, drawn=old.drawn, is_edited=is_edited)
+        self.used_draft = NO_DRAFT
+
+    def _end_step(self, num_accepted: int, took_side_draft: bool) -> None:
+        self.last = LastStep(self.draft._replace(logits=None), num_accepted, took_side_draft)
+        self.share, self.draft, self.used_draft = NO_SHARE, NO_DRAFT, self.draft

@@ -1,0 +1,179 @@
+"""`draft_len="auto"`: chooses each request's kind and number of drafts, step by step."""
+
+import math
+import operator
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+
+from specstep.core.request import LlmRequest
+from specstep.core.scheduled import ScheduledRequests, Stopwatch
+from specstep.core.step import Copy, Prices, Share, StepPlan, shared_length
+from specstep.drafter import Drafter
+from specstep.drafter.pass_cost import PassCost
+from specstep.executor.acceptance import DRAWN, SIDE, UNDRAFTED, AcceptanceModel, copy_kinds
+from specstep.executor.length_policy import Lengths, Option, plan_lengths
+from specstep.executor.probe_budget import ProbeBudget
+from specstep.models.engine import ModelEngine
+from specstep.sampler import TorchSampler
+
+AUTO_DRAFT_LEN = 16
+
+# A model is likelier to be right where a text repeats, so a copy must be about this sure to win.
+_SURE_COPY = 0.8
+# A plan that promises less than this waits until plain decoding has been timed to compare with.
+_CLEAR_GAIN = 1.4
+# How many more steps a request is taken to run, if its `max_tokens` allows.
+_STEPS_AHEAD = 64
+
+
+@dataclass(slots=True)
+class _Offer:
+    """What one request could get in a step. It is fixed if the request sets its own length."""
+
+    request: LlmRequest
+    start: int
+    room: int
+    copy: Copy | None
+    is_fixed: bool
+    is_copied: bool = False
+
+
+class DraftBudget:
+    """Measures what passes cost and which drafts are kept, and plans the drafts that pay.
+
+    Call `plan` before the drafter and `observe` after `update_requests`, in every step. On several
+    ranks `plan` is a collective call: rank 0 chooses, and shares the plan.
+
+    Args:
+        engine: The target.
+        drafter: States its own cost.
+        sampler: Gives the context limit and the ranks.
+        clock: Times the passes. With `None` the costs stay as guessed, and runs repeat exactly.
+
+    Attributes:
+        verify_cost: The target's passes.
+        draft_cost: The drafter's, or `None` if it only copies.
+    """
+
+    def __init__(
+        self,
+        engine: ModelEngine,
+        drafter: Drafter,
+        sampler: TorchSampler,
+        *,
+        clock: Callable[[], float] | None = time.perf_counter,
+    ) -> None:
+        self.verify_cost = PassCost.of(engine) or PassCost(0.3, free_rows=10)
+        self.draft_cost = drafter.guess_cost(self.verify_cost.curve)
+        self._drafter, self._ranks, self._clock = drafter, sampler.ranks, clock
+        self._max_seq_len = min(engine.max_seq_len, sampler.max_seq_len)
+        self._max_draft_len = sampler.args.max_draft_len
+        self._takes_side_drafts = getattr(engine, "runs_side_drafts", False)
+        self._acceptance, self._probes = AcceptanceModel(), ProbeBudget()
+        self._offers: list[_Offer] = []
+        self._repeated_rows = 0
+
+    def plan(self, scheduled: ScheduledRequests) -> None:
+        """Narrows `scheduled.plan` to the drafts that should pay."""
+        if scheduled.generation_requests:
+            scheduled.plan = self._ranks.broadcast(
+                scheduled.plan if self._ranks.rank else self._choose(scheduled)
+            )
+            scheduled.stopwatch = Stopwatch(None if self._ranks.rank else self._clock)
+
+    def observe(self, scheduled: ScheduledRequests) -> None:
+        """Takes in the times and the outcome of the step that has just ended."""
+        offers, self._offers, seconds = self._offers, [], scheduled.stopwatch.lap()
+        if offers and self._clock and not scheduled.context_requests:
+            rows = sum(1 + len(offer.request.last.draft.tokens) for offer in offers)
+            self.verify_cost.record(rows + self._repeated_rows, seconds)
+        if offers and self.draft_cost:
+            for rows, seconds in scheduled.stopwatch.passes:
+                self.draft_cost.record(rows, seconds)
+        for offer in offers:
+            self._learn(offer)
+
+    def _learn(self, offer: _Offer) -> None:
+        request, record = offer.request, self._acceptance.record
+        new_tokens, (draft, accepted, took_side_draft) = request.tokens[offer.start :], request.last
+        if offer.copy:  # It can be scored against the new tokens even if it was not used.
+            kinds = copy_kinds(offer.copy)[: len(new_tokens)]
+            record(request, kinds, shared_length(offer.copy.tokens, new_tokens))
+        if new_tokens and not offer.is_copied:
+            accepted -= took_side_draft
+            record(request, [DRAWN[level] for level in draft.levels], accepted)
+            record(request, [UNDRAFTED] * len(draft.chain), accepted)
+            for depth, token, level in draft.runners_up:
+                if depth == accepted < len(new_tokens):
+                    record(request, [SIDE[level]], token == new_tokens[depth])
+
+    def _offer(self, request: LlmRequest) -> _Offer:
+        is_fixed = request.sampling_params.draft_len is not None
+        room = min(request.room_for_drafts(self._max_seq_len), self._max_draft_len)
+        room = 0 if request.is_finished else room if is_fixed else min(room, AUTO_DRAFT_LEN)
+        may_copy = room and not (is_fixed and self.draft_cost)
+        copy = self._drafter.find_copy(request, room) if may_copy else None
+        return _Offer(request, len(request.tokens), room, copy, is_fixed)
+
+    def _choose(self, scheduled: ScheduledRequests) -> StepPlan:
+        offers = self._offers = list(map(self._offer, scheduled.generation_requests))
+        # A side draft that was kept is not cached, and so runs again.
+        self._repeated_rows = sum(offer.request.last.took_side_draft for offer in offers)
+        shares = [request.share for request in scheduled.context_requests]
+        if not any(offer.room and (offer.copy or self.draft_cost) for offer in offers):
+            return StepPlan(shares + [Share(depth=0)] * len(offers))
+        verify = self.verify_cost.curve
+        draft = self.draft_cost.curve if self.draft_cost else verify
+        rows = len(offers) + sum(
+            len(r.context_chunk or r.tokens) for r in scheduled.context_requests
+        )
+        prices = Prices(rows, 0.0, verify, draft, self._takes_side_drafts)
+        options = [self._option(offer, prices) for offer in offers]
+        lengths, speed = self._lengths(offers, options, prices)
+        for offer, option, length in zip(offers, options, lengths, strict=True):
+            weighs = length and option.runs_model and self._drafter.weighs_each_draft
+            depth = offer.room if offer.is_fixed or weighs else length
+            odds = self._acceptance.odds(offer.request) if weighs else None
+            copy = offer.copy if depth and not option.runs_model else None
+            shares.append(Share(None, depth if copy or option.runs_model else 0, copy, odds))
+            offer.is_copied = copy is not None
+            rows += depth * offer.is_copied
+        return StepPlan(shares, prices._replace(rows=rows + self._repeated_rows, speed=speed))
+
+    def _lengths(self, offers: list[_Offer], options: list[Option], prices: Prices) -> Lengths:
+        rows = prices.rows + sum(offer.room for offer in offers if offer.is_fixed)
+        lengths, speed = plan_lengths(options, rows, prices.verify, prices.draft)
+        plain_speed = rows / prices.verify(rows)
+        is_guess = self._clock is not None and not self.verify_cost.has_timed(rows)
+        if is_guess and speed < _CLEAR_GAIN * plain_speed:
+            lengths, speed = [0] * len(options), plain_speed
+        models = [index for index, each in enumerate(options) if each.runs_model and each.gains]
+        if any(lengths[index] for index in models):
+            self._probes.note_use()
+        if idle := [index for index in models if not lengths[index]]:
+            lag, index = min((self._drafter.count_unread(offers[i].request), i) for i in idle)
+            lengths[index] = int(self._probes.allows(prices, lag))
+        return Lengths(lengths, speed)
+
+    def _option(self, offer: _Offer, prices: Prices) -> Option:
+        request, chance = offer.request, self._acceptance.chance
+        if offer.is_fixed:
+            return Option((), runs_model=self.draft_cost is not None)
+        copied = [chance(request, kind) for kind in copy_kinds(offer.copy)] if offer.copy else []
+        if self.draft_cost is None:
+            return Option(_survival(copied), runs_model=False)
+        drawn, one_pass = chance(request, UNDRAFTED), prices.draft(1)
+        if copied and copied[0] >= min(1.2 * drawn - one_pass / prices.verify(1), _SURE_COPY):
+            return Option(_survival(copied), runs_model=False)
+        # The time that the model needs to catch up is spread over the steps that will gain by it.
+        max_tokens = request.sampling_params.max_tokens or math.inf
+        steps = min(max_tokens - request.num_output_tokens, 2 * _STEPS_AHEAD) / 2
+        catch_up = max(prices.draft(self._drafter.count_unread(request)) - one_pass, 0)
+        gains = _survival([drawn] * min(offer.room, self._drafter.max_draft_len))
+        return Option(gains, True, catch_up / max(steps, 1))
+
+
+def _survival(chances: list[float]) -> list[float]:
+    return list(accumulate(chances, operator.mul))
