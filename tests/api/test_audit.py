@@ -53,7 +53,7 @@ def test_a_drafter_that_misreports_its_distribution_fails_the_distribution_test(
     with LLM(target, draft=draft, draft_len=4, random_seed=0) as llm:
         sampler = llm.engine.executor.sampler
         sample_drafts = sampler.sample_drafts
-        sampler.sample_drafts = lambda requests, logits, *rest, drawn: sample_drafts(
+        sampler.sample_drafts = lambda requests, logits, *rest, drawn, **_: sample_drafts(
             requests, 100 * logits, *rest
         )
         report = audit_llm(llm, SamplingParams(temperature=1), prompts=["a"])

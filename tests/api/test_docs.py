@@ -1,11 +1,10 @@
 import re
-from pathlib import Path
 
 import pytest
 
 from specstep import LLM, SamplingParams
+from support.manual import ROOT, run_examples
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -13,12 +12,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     "page", ["README.md", "docs/usage.md", "docs/drafting.md", "docs/embedding.md"]
 )
 def test_a_pages_examples_run(page, pair):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    code = "\n".join(blocks)
-    for size, folder in (("1.7B", pair.target), ("135M", pair.draft)):
-        code = code.replace(f"HuggingFaceTB/SmolLM2-{size}-Instruct", str(folder))
-    names = {}
-    exec(code, names)
+    names = run_examples(page, pair.target, pair.draft)
     if request := names.get("request"):
         assert request.num_output_tokens == 40 and request.speculation.accepted
         return

@@ -6,14 +6,17 @@ from unittest import mock
 
 import torch
 
+from specstep import Feed, load_engine
 from specstep.drafter.pass_cost import PassCost
 from specstep.ranks.distributed import DistributedColumns
 from specstep.ranks.shared_memory import SharedColumns
+from support.manual import run_examples
 from support.pairs import engines, is_idle, visible
 from support.rank_checks import (
     PROMPTS,
     RANK,
     SIZE,
+    WORLD,
     assert_same_everywhere,
     folder,
     load,
@@ -58,6 +61,17 @@ def check_ranks_run_the_same_side_drafts():
         )
         assert visible(llm.generate(PROMPTS, options)) == expected
     assert any(taken)
+
+
+def check_the_manuals_loop_splits_the_models_and_equals_one_rank():
+    names = run_examples("docs/embedding.md", folder("target"), folder("draft"), slice(1))
+    results = run_alone(["The capital of France", "Tides are"], names["params"])
+    expected = [result.outputs[0].token_ids for result in results]
+    assert [request.output_token_ids for request in names["requests"]] == expected
+    assert names["target"].is_split and not names["sampler"].rank_mismatches
+    part = load_engine(folder("target"), communicator=WORLD.Split(RANK // 2))
+    feeds = [Feed(0, [5, 6], 2)]
+    assert torch.equal(part.forward(feeds), names["target"].forward(feeds))
 
 
 def check_preemption_and_unequal_thread_counts_change_nothing():

@@ -1,13 +1,24 @@
 """Disagreements planted on rank 1."""
 
+import os
 import warnings
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
-from specstep import LlmRequest, RankError, ScheduledRequests, TorchSampler
-from support.engines import FunctionDrafter, TableEngine
+from specstep import (
+    DraftBudget,
+    LlmRequest,
+    ModelDrafter,
+    PyExecutor,
+    RankError,
+    ScheduledRequests,
+    TorchSampler,
+)
+from specstep.drafter.pass_cost import PassCost
+from support.engines import FunctionDrafter, TableEngine, counting_table, run
 from support.pairs import engines, is_idle, visible
 from support.rank_checks import (
     PROMPTS,
@@ -124,11 +135,11 @@ def own_loop(communicator, seed, drafts, agrees_first):
 
 def check_an_mpi4py_communicator_guards_someones_own_loop():
     expected, _ = own_loop(None, 0, [1, 2, 3], True)
-    run = partial(own_loop, WORLD)
-    assert run(0, [1, 2, 3], False) == (expected, 0)
-    assert run(RANK, [1, 2, 3], False) == (expected, 1)
-    assert run(0, [1, 0] if RANK else [1, 2, 3], True)[0] == expected
-    tokens, count = run(0, [1, 0] if RANK else [1, 2, 3], False)
+    loop = partial(own_loop, WORLD)
+    assert loop(0, [1, 2, 3], False) == (expected, 0)
+    assert loop(RANK, [1, 2, 3], False) == (expected, 1)
+    assert loop(0, [1, 0] if RANK else [1, 2, 3], True)[0] == expected
+    tokens, count = loop(0, [1, 0] if RANK else [1, 2, 3], False)
     assert count > 1
     assert_same_everywhere(tokens)
 
@@ -138,6 +149,44 @@ def check_other_prompts_of_one_length_in_someones_own_loop_are_an_error():
     scheduled = ScheduledRequests(context_requests=[LlmRequest(0, [RANK, 1], params())])
     with pytest.raises(RankError, match="prompt"):
         sampler.update_requests(sampler.sample_async(scheduled, {"logits": torch.zeros(1, 4)}))
+
+
+class SplitEngine(TableEngine):
+    """Says nothing of being split, and needs passes of one shape on every rank."""
+
+    def forward(self, feeds):
+        assert_same_everywhere([len(f.missing(self.num_cached(f.request_id))) for f in feeds])
+        return super().forward(feeds)
+
+
+def check_someones_split_draft_needs_no_switch():
+    """Rank 1's draft ends early, and is sure of other tokens."""
+    table = counting_table(16)
+    for has_budget in (False, True):
+        sampler, target = TorchSampler(TorchSampler.Args(max_seq_len=99), WORLD), TableEngine(table)
+        own = table.index_fill(1, torch.tensor([15]), 99) if RANK else table
+        drafter = ModelDrafter(
+            SplitEngine(own.where(torch.arange(16)[:, None] % 3 == 0, table)), sampler, 4
+        )
+        budget = DraftBudget(target, drafter, sampler, clock=None) if has_budget else None
+        requests = [LlmRequest(i, [i], params(12, stop_token_ids=[15])) for i in range(2)]
+        outputs = run(PyExecutor(target, sampler, drafter, budget=budget), requests)
+        assert outputs == [list(range(1, 13)), list(range(2, 14))]
+        assert sampler.rank_mismatches and requests[0].speculation.accepted
+
+
+def check_a_step_shares_its_plan_once_and_compares_twice():
+    with mock.patch.dict(os.environ, SPECSTEP_RANK_ROUTE="messages"), load(random_seed=0) as llm:
+        llm.engine.executor.budget.draft_cost = PassCost(1e-12, free_rows=10)
+        group = llm.engine.group
+        group.broadcast, group.all_gather = (
+            mock.Mock(wraps=call) for call in (group.broadcast, group.all_gather)
+        )
+        [result] = llm.generate("a", params(40, temperature=1.5, seed=3))
+        steps = llm.engine.stats().steps
+        assert result.speculation.drafted > steps
+        # The engine's own gather admits and aborts requests.
+        assert (group.broadcast.call_count, group.all_gather.call_count) == (steps - 1, 3 * steps)
 
 
 main(globals())
