@@ -15,6 +15,7 @@ from specstep import LLM, Feed, LlmRequest, PyExecutor, SamplingParams, Specstep
 from specstep.apps.bench.engines.base import Timing, Work
 from specstep.apps.bench.engines.worker import Worker
 from specstep.apps.bench.turns import medians, seconds
+from specstep.models.engine import logits_of
 from specstep.ops.cpu.machine import native_seconds
 
 _PROBE_REQUEST = -1
@@ -150,7 +151,9 @@ def _time_passes(
     def time_pass(count: int) -> float:
         target.truncate(_PROBE_REQUEST, len(context))
         feed = Feed(_PROBE_REQUEST, context, len(context), context[-1:] * count, count)
-        return seconds(lambda: target.forward([feed])[0, 0].item())  # A value waits for a GPU.
+        return seconds(
+            lambda: logits_of(target.forward([feed]))[0, 0].item()
+        )  # A value waits for a GPU.
 
     target.forward([Feed(_PROBE_REQUEST, context, len(context))])
     times = medians({count: partial(time_pass, count) for count in rows}, turns)
@@ -161,6 +164,6 @@ def _time_passes(
 def _score(tokens: list[int], executor: PyExecutor) -> NDArray[numpy.float32]:
     target = executor.engines[0]
     feed = Feed(_PROBE_REQUEST, tokens, len(tokens), num_logits=len(tokens))
-    logits = target.forward([feed]).float().cpu().numpy().copy()
+    logits = logits_of(target.forward([feed])).float().cpu().numpy().copy()
     target.free(_PROBE_REQUEST)
     return logits

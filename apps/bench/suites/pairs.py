@@ -11,7 +11,7 @@ from specstep.apps.bench.engines.base import Work
 from specstep.apps.bench.run import Run
 from specstep.apps.bench.turns import medians, seconds
 from specstep.models.loaded_model import LoadedModel
-from specstep.models.loading import EngineOptions, load_engine
+from specstep.models.loading import EngineOptions, load_checkpoint
 
 FOREIGN_DRAFT = "distilbert/distilgpt2"
 # Nemotron-H 8B's proportions and state size at a quarter of its width, with half of its layers.
@@ -60,7 +60,7 @@ def measure(run: Run) -> None:
 def time_hybrid_passes(shape: dict[str, Any], turns: int = 24) -> dict[str, float]:
     """Times a Nemotron-H with random weights on one row, and on four of which two are refused."""
     checkpoint = LoadedModel(random_hybrid(shape))
-    engine = load_engine(checkpoint, EngineOptions(max_batch_size=1))
+    engine = load_checkpoint(checkpoint, EngineOptions(max_batch_size=1))
     tokens = torch.randint(engine.vocab_size, (_HYBRID_CONTEXT + 5 * turns,)).tolist()
     engine.forward([Feed(0, tokens, _HYBRID_CONTEXT)])
 
