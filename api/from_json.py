@@ -4,27 +4,53 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from specstep.core.sampling_params import GuidedDecodingParams
+from specstep.core.sampling_params import OPTIONS, GuidedDecodingParams
 from specstep.core.validation import bad_value
 
 GUIDE_NAMES = (
     *("guided_decoding", "structured_outputs", "response_format"),
     *("guided_json", "guided_regex", "guided_choice"),
 )
+OTHER_NAMES = (*GUIDE_NAMES, "max_completion_tokens", "top_logprobs")
 _MAX_ID_DIGITS = 9
 _GUIDE_FIELDS = {field.name for field in dataclasses.fields(GuidedDecodingParams)}
 
 
-def read_bias(bias: Mapping[str, float]) -> dict[int, float]:
-    """Turns the keys of `logit_bias` into token ids, or raises `ValueError`."""
-    for key in bias:
-        if not (key.isdecimal() and len(key) <= _MAX_ID_DIGITS):
-            raise bad_value("each key of logit_bias", key, "a token id")
-    return {int(key): value for key, value in bias.items()}
+class FieldError(ValueError):
+    """A `ValueError` that says which field is at fault."""
+
+    def __init__(self, field: str, cause: object) -> None:
+        super().__init__(str(cause))
+        self.field = field
 
 
-def read_guide(name: str, value: Any) -> GuidedDecodingParams | None:
-    """Reads the form that one of `GUIDE_NAMES` asks for, if any, or raises `ValueError`."""
+def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns fields in our spelling or OpenAI's, none of them null, into `SamplingParams`' own."""
+    options = {name: value for name, value in given.items() if name in OPTIONS}
+    if "max_completion_tokens" in given:
+        options["max_tokens"] = given["max_completion_tokens"]
+    if isinstance(given.get("logprobs"), bool):
+        options["logprobs"] = given.get("top_logprobs", 0) if given["logprobs"] else None
+    if given.get("top_logprobs") and given.get("logprobs") is not True:
+        raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true")
+    if isinstance(bias := given.get("logit_bias"), dict):
+        for key in bias:
+            if not (key.isdecimal() and len(key) <= _MAX_ID_DIGITS):
+                raise FieldError(
+                    "logit_bias", bad_value("each key of logit_bias", key, "a token id")
+                )
+        options["logit_bias"] = {int(key): value for key, value in bias.items()}
+    if isinstance(given.get("prediction"), dict):
+        options["prediction"] = read_content(given["prediction"].get("content"), "")
+    if guides := {name: _read_guide(name, given[name]) for name in GUIDE_NAMES if name in given}:
+        forms = [name for name, guide in guides.items() if guide]
+        if len(forms) > 1:
+            raise ValueError(f"set only one of {' and '.join(forms)}")
+        options["guided_decoding"] = guides[forms[0]] if forms else None
+    return options
+
+
+def _read_guide(name: str, value: Any) -> GuidedDecodingParams | None:
     if name in ("guided_json", "guided_regex", "guided_choice"):
         value = {name.removeprefix("guided_"): value}
     if not isinstance(value, dict):
@@ -40,15 +66,8 @@ def read_guide(name: str, value: Any) -> GuidedDecodingParams | None:
             return GuidedDecodingParams(json_object=True)
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return GuidedDecodingParams(json=schema)
-    raise bad_value(name, value, "of type text, json_object, or json_schema with its schema")
-
-
-def only_guide(guides: Mapping[str, GuidedDecodingParams | None]) -> GuidedDecodingParams | None:
-    """Returns the one form that some fields ask for, or raises `ValueError` if there are more."""
-    names = [name for name, guide in guides.items() if guide]
-    if len(names) > 1:
-        raise ValueError(f"set only one of {' and '.join(names)}")
-    return guides[names[0]] if names else None
+    wanted = "of type text, json_object, or json_schema with its schema"
+    raise FieldError(name, bad_value(name, value, wanted))
 
 
 def read_content(content: Any, separator: str = "\n") -> str:

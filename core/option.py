@@ -30,7 +30,7 @@ class Option:
         check: Given the name and a value, returns what to store. A plain `kind` needs none: a
             number, a bool, a string, a `Literal`, or a sequence of token ids or of strings.
         offered_in: The front ends that take it.
-        kind: The field's type, or the first of a union. `read_options` fills it in.
+        kind: The field's type, or the first of a union. `declared_options` fills it in.
     """
 
     help: str
@@ -58,7 +58,7 @@ def option(help: str, default: Any = None, **declared: Any) -> Any:
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def read_options(cls: Any) -> dict[str, Option]:
+def declared_options(cls: Any) -> dict[str, Option]:
     """Returns a dataclass's options by name."""
     options = {}
     for field in dataclasses.fields(cls):

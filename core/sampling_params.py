@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from specstep.core.option import FrontEnd, Option, option, read_options
+from specstep.core.option import FrontEnd, Option, declared_options, option
 from specstep.core.processors import LogitsProcessors, check_processors
 from specstep.core.validation import (
     bad_value,
@@ -125,8 +125,7 @@ class SamplingParams:
         offered_in=("server", "files"),  # The flag is `LLM`'s.
     )
     prediction: str | Sequence[int] | None = option(
-        "Text, or token ids, that the output is expected to resemble; used as drafts.",
-        check=_check_prediction,
+        "What the output is expected to resemble, used as drafts.", check=_check_prediction
     )
     guided_decoding: GuidedDecodingParams | None = option(
         'A form that the output must have; in JSON, such as {"regex": "a+"}.', check=_check_guide
@@ -151,7 +150,7 @@ class SamplingParams:
         return unset or self.temperature == 0 or self.top_k == 1 or self.top_p == 0
 
 
-OPTIONS = read_options(SamplingParams)
+OPTIONS = declared_options(SamplingParams)
 _ATTRIBUTES = "".join(f"\n    {name}: {declared.help}" for name, declared in OPTIONS.items())
 SamplingParams.__doc__ = f"{inspect.getdoc(SamplingParams)}\n\nAttributes:{_ATTRIBUTES}"
 

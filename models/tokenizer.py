@@ -16,6 +16,7 @@ def load_tokenizer(files: ModelFiles, *, trust_remote_code: bool = False) -> Any
     is_single_file = files.find("tokenizer.json") is not None
     has_code = "auto_map" in settings
     is_tekken = not (is_single_file or has_code) and files.find(_TEKKEN) is not None
+    # Without any, transformers makes up an empty tokenizer for some families, such as Qwen2.
     if not (is_single_file or has_code or is_tekken or any(map(files.find, _OLDER_FILES))):
         return None
     # transformers would take a failed download of these for a file that does not exist.

@@ -1,9 +1,9 @@
 """`specstep check`."""
 
 import dataclasses
-import importlib
 import runpy
 import sys
+from pkgutil import resolve_name
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option
@@ -57,11 +57,7 @@ def _import_function(reference: str) -> Any:
     source, _, name = reference.rpartition(":")
     sys.path.insert(0, "")  # As `python -m` would, so that the user's own modules are found.
     try:
-        is_file = source.endswith(".py")
-        function = (runpy.run_path(source) if is_file else vars(importlib.import_module(source)))[
-            name
-        ]
-    except (ImportError, KeyError, OSError, ValueError) as error:
+        return runpy.run_path(source)[name] if source.endswith(".py") else resolve_name(reference)
+    except (AttributeError, ImportError, KeyError, OSError, ValueError) as error:
         message = f"cannot find {reference!r} as MODULE:NAME or FILE.py:NAME ({error!r})"
         raise BadParameter(message, param_hint="--verifier") from None
-    return function

@@ -1,7 +1,7 @@
 """Progress bars, on stderr."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import Progress, TaskID
@@ -31,10 +31,5 @@ def progress_bars(verb: str) -> Iterator[Callable[[str, int, int], None]]:
             quarters[label] = quarter
             say(f"{verb} {label}: {100 * done // max(total, 1)}%")
 
-    if is_live:
-        bars.start()
-    try:
+    with bars if is_live else nullcontext():
         yield update
-    finally:
-        if is_live:
-            bars.stop()

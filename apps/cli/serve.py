@@ -68,14 +68,15 @@ def serve(
 
         from specstep.apps.server import run
         from specstep.apps.server.access import Access
-        from specstep.apps.server.limits import Limits
+        from specstep.apps.server.limits import Bounds
         from specstep.apps.server.service import Service
 
-        limits = Limits(
+        bounds = Bounds(
+            vocab_size=llm.engine.vocab_size,
+            max_seq_len=llm.max_seq_len,
+            num_places=llm.engine.limits.max_batch_size + max_queue,
             max_body_bytes=max_body_bytes,
-            max_queue=max_queue,
             client_timeout=client_timeout,
-            step_timeout=step_timeout,
         )
         access = Access(
             api_key=api_key,
@@ -85,10 +86,11 @@ def serve(
         )
         _start_log()
         run.serve(
-            Service(llm, name, limits),
+            Service(llm, name, bounds),
             listener,
             access=access,
             access_log=access_log,
+            step_timeout=step_timeout,
             on_ready=lambda: _announce(name, listener, is_open=not (api_key or access.is_loopback)),
         )
 

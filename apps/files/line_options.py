@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from specstep.core.sampling_params import SamplingParams, offered_in
-from specstep.from_json import GUIDE_NAMES, only_guide, read_bias, read_content, read_guide
+from specstep.from_json import OTHER_NAMES, read_options
 
-_OWN_NAMES = offered_in("files").keys()
-_HONOURED = {*_OWN_NAMES, *GUIDE_NAMES, "max_completion_tokens", "top_logprobs", "cache_salt"}
+_HONOURED = {*offered_in("files"), *OTHER_NAMES, "cache_salt"}
 # What other programs call our options.
 _RENAMED = {
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_gen_len"), "max_tokens"),
@@ -74,21 +73,9 @@ def params_from_json(defaults: SamplingParams, fields: Mapping[str, Any]) -> Sam
     if name := min(given.keys() - _HONOURED, default=None):
         advice = f"use {_RENAMED[name]!r}" if name in _RENAMED else "remove it"
         raise ValueError(f"{name!r} is not supported; {advice}, or rename it if it is data")
-    options = {name: value for name, value in given.items() if name in _OWN_NAMES}
+    options = read_options(given)
     if given.get("seed") == RANDOM_SEED:
         options["seed"] = None
-    if "max_completion_tokens" in given:
-        options["max_tokens"] = given["max_completion_tokens"]
-    if isinstance(given.get("logprobs"), bool):
-        options["logprobs"] = given.get("top_logprobs", 0) if given["logprobs"] else None
-    if given.get("top_logprobs") and given.get("logprobs") is not True:
-        raise ValueError("top_logprobs needs logprobs to be true")
-    if isinstance(given.get("logit_bias"), dict):
-        options["logit_bias"] = read_bias(given["logit_bias"])
-    if isinstance(given.get("prediction"), dict):
-        options["prediction"] = read_content(given["prediction"].get("content"), "")
-    if guides := {name: read_guide(name, given[name]) for name in GUIDE_NAMES if name in given}:
-        options["guided_decoding"] = only_guide(guides)
     return dataclasses.replace(defaults, **options)
 
 

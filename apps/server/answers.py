@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from specstep.apps.server.logprobs import LogprobWriter
-from specstep.apps.server.order import Order
-from specstep.apps.server.protocol import ChatBody, CompletionBody
+from specstep.apps.server.protocol import Body, ChatBody, CompletionBody
 from specstep.core.outputs import CompletionOutput, RequestOutput
 from specstep.core.results import SpeculationStats, TokenLogprobs
 from specstep.core.text import Detokenizer
+from specstep.executor.job import Job
 
 Json = dict[str, Any]
 
@@ -42,18 +42,17 @@ class _Unsent:
 
 
 class Answer:
-    """Gathers an order's results, and gives out what is new as chunks or all of it at the end."""
+    """Gathers a request's results, and gives out what is new as chunks or all of it at the end."""
 
-    def __init__(self, order: Order, model: str, writer: LogprobWriter) -> None:
-        self._order, self._writer = order, writer
-        body = self._body = order.body
+    def __init__(self, body: Body, jobs: list[Job], model: str, writer: LogprobWriter) -> None:
+        self._body, self._jobs, self._writer = body, jobs, writer
         if isinstance(body, ChatBody):
             prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
         else:
             prefix, kind = "cmpl", "text_completion"
         self.id = f"{prefix}-{uuid.uuid4().hex}"
         self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
-        self._places = {job.submission.request_id: place for place, job in enumerate(order.jobs)}
+        self._places = {job.submission.request_id: place for place, job in enumerate(jobs)}
         self._latest: dict[int, RequestOutput] = {}
         self._unsent: dict[int, _Unsent] = {}
         self._begun: set[int] = set()
@@ -64,7 +63,7 @@ class Answer:
     @property
     def is_slow_to_write(self) -> bool:
         """Whether it holds so much for each token that the event loop should not write it."""
-        body, params = self._body, self._order.jobs[0].submission.params
+        body, params = self._body, self._jobs[0].submission.params
         has_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
         echoes = isinstance(body, CompletionBody) and body.echo
         return has_logprobs or echoes or (self._num_tokens > _MANY_TOKENS and not body.stream)
@@ -102,9 +101,9 @@ class Answer:
 
     def _totals(self) -> Json:
         stats = sum((part.speculation for part in self._latest.values()), SpeculationStats())
-        requests = (request for job in self._order.jobs for request in job.requests)
+        requests = (request for job in self._jobs for request in job.requests)
         predicted = sum((each.prediction_speculation for each in requests), SpeculationStats())
-        num_prompt = sum(len(job.submission.token_ids) for job in self._order.jobs)
+        num_prompt = sum(len(job.submission.token_ids) for job in self._jobs)
         usage = {
             "prompt_tokens": num_prompt,
             "completion_tokens": self._num_tokens,

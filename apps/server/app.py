@@ -1,5 +1,6 @@
 """The routes and their OpenAPI description."""
 
+import time
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
@@ -58,7 +59,7 @@ def _openai_routes(service: Service) -> APIRouter:
     card = {
         "id": service.model,
         "object": "model",
-        "created": service.created,
+        "created": int(time.time()),
         "owned_by": "specstep",
         "max_model_len": service.llm.max_seq_len,
     }

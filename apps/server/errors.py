@@ -1,7 +1,6 @@
 """Errors in OpenAI's form."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from starlette.responses import JSONResponse
@@ -35,12 +34,3 @@ class ApiError(Exception):
         """Returns the whole response."""
         usual = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
         return JSONResponse(self.body(), self.status, headers or usual.get(self.status))
-
-
-@contextmanager
-def blaming(param: str | None) -> Iterator[None]:
-    """Turns the library's `ValueError` into a 400 for a field."""
-    try:
-        yield
-    except ValueError as error:
-        raise ApiError(400, str(error), param=param) from None

@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack, aclosing
-from typing import Any
+from contextlib import AsyncExitStack
+from typing import Any, Self
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
@@ -13,7 +13,7 @@ from specstep.apps.server import sizes
 from specstep.apps.server.answers import Answer
 from specstep.apps.server.errors import ApiError
 from specstep.apps.server.metrics import JobTimer
-from specstep.apps.server.order import make_order
+from specstep.apps.server.order import make_jobs
 from specstep.apps.server.protocol import Body
 from specstep.apps.server.reading import read_object
 from specstep.apps.server.service import Service
@@ -36,7 +36,7 @@ class Exchange:
         self._arrival = time.monotonic()
         self._status = CLIENT_LEFT  # Until the answer's last byte has gone.
 
-    async def __aenter__(self) -> "Exchange":
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -53,20 +53,20 @@ class Exchange:
         return await _unless_client_leaves(request, self._answer(data, body_type))
 
     async def _read_body(self, request: Request) -> bytes:
-        limits, body = self._service.limits, bytearray()
-        too_large = ApiError(413, f"the body is larger than {limits.max_body_bytes} bytes")
-        if int(request.headers.get("content-length", 0)) > limits.max_body_bytes:
+        bounds, body = self._service.bounds, bytearray()
+        too_large = ApiError(413, f"the body is larger than {bounds.max_body_bytes} bytes")
+        if int(request.headers.get("content-length", 0)) > bounds.max_body_bytes:
             raise too_large
         try:
-            async with asyncio.timeout(limits.client_timeout):
+            async with asyncio.timeout(bounds.client_timeout):
                 async for chunk in request.stream():
-                    if len(body) + len(chunk) > limits.max_body_bytes:
+                    if len(body) + len(chunk) > bounds.max_body_bytes:
                         raise too_large
                     if len(body) + len(chunk) > _SLICE_BYTES:  # Small requests always have room.
                         self._held.enter_context(self._service.body_bytes.hold(len(chunk)))
                     body += chunk
         except TimeoutError:
-            raise ApiError(408, f"the body took over {limits.client_timeout:g} s") from None
+            raise ApiError(408, f"the body took over {bounds.client_timeout:g} s") from None
         return bytes(body)
 
     def _parse(self, data: bytes, body_type: type[Body]) -> Body:
@@ -82,18 +82,19 @@ class Exchange:
         service = self._service
         body = await service.in_worker(self._parse, data, body_type)
         self._held.enter_context(service.places.hold(body.num_choices - 1))
-        order = await service.in_worker(make_order, service.llm, body, service.bounds)
-        for job in order.jobs:
+        jobs = await service.in_worker(make_jobs, service.llm, body, service.bounds)
+        for job in jobs:
             job.listeners.append(JobTimer(service.metrics, job, self._arrival).update)
-        answer = Answer(order, service.model, service.logprob_writer)
-        results = await self._held.enter_async_context(aclosing(service.supervisor.results(order)))
+        answer = Answer(body, jobs, service.model, service.logprob_writer)
+        results = service.supervisor.results(jobs, is_eager=body.stream)
+        self._held.push_async_callback(results.aclose)
         headers = {"x-request-id": answer.id, "cache-control": "no-cache"}
         if body.stream:
             events = self._events(answer, results)
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
         async for parts in results:
             answer.add(parts)
-        whole = await self._render(_whole, answer)
+        whole = await self._render(to_json, answer.whole, answer)
         headers["content-length"] = str(len(whole))
         return StreamingResponse(self._end(whole), headers=headers, media_type="application/json")
 
@@ -103,7 +104,7 @@ class Exchange:
         try:
             async for parts in results:
                 answer.add(parts)
-                async for piece in _slices(await self._render(_new_events, answer)):
+                async for piece in _slices(await self._render(to_events, answer.chunks, answer)):
                     yield piece
             last, status = answer.usage_chunks(), 200
         except ApiError as error:
@@ -116,10 +117,12 @@ class Exchange:
             yield piece
         self._status = 200
 
-    async def _render(self, render: Callable[[Answer], bytes], answer: Answer) -> bytes:
+    async def _render(
+        self, encode: Callable[..., bytes], take: Callable[[], Any], answer: Answer
+    ) -> bytes:
         if answer.is_slow_to_write:
-            return await self._service.in_worker(render, answer)
-        return render(answer)
+            return await self._service.in_worker(lambda: encode(take(), is_long=True))
+        return encode(take(), is_long=False)
 
 
 async def _slices(data: bytes) -> AsyncIterator[bytes]:
@@ -142,11 +145,3 @@ async def _unless_client_leaves(request: Request, work: Coroutine[Any, Any, Resp
         working.cancel()
         leaving.cancel()
         await asyncio.wait((working, leaving))
-
-
-def _new_events(answer: Answer) -> bytes:
-    return to_events(answer.chunks(), is_long=answer.is_slow_to_write)
-
-
-def _whole(answer: Answer) -> bytes:
-    return to_json(answer.whole(), is_long=answer.is_slow_to_write)

@@ -28,37 +28,22 @@ MAX_HELD_BODIES = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
-    """The limits that have flags.
-
-    Attributes:
-        max_body_bytes: The size of a request's body.
-        max_queue: The choices that may wait beside a full batch.
-        client_timeout: Seconds for a client to send its headers, to send its body, or to read on.
-        step_timeout: Seconds after which a step counts as stuck; `None` suits it to the model.
-    """
-
-    max_body_bytes: int
-    max_queue: int
-    client_timeout: float
-    step_timeout: float | None
-
-
-@dataclass(frozen=True, kw_only=True)
 class Bounds:
-    """The limits on one request that depend on the model or on flags.
+    """The limits that depend on the model or on flags.
 
     Attributes:
         vocab_size: The number of token ids.
         max_seq_len: The context limit.
         num_places: The choices that may run and wait.
-        max_body_bytes: See `Limits`.
+        max_body_bytes: The size of a request's body.
+        client_timeout: Seconds for a client to send its headers, to send its body, or to read on.
     """
 
     vocab_size: int
     max_seq_len: int
     num_places: int
     max_body_bytes: int
+    client_timeout: float
 
     @property
     def max_values(self) -> int:

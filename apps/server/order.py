@@ -1,44 +1,31 @@
 """Turns a request's body into jobs for the engine."""
 
 import re
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from specstep.apps.server import limits, sizes
-from specstep.apps.server.errors import ApiError, blaming
-from specstep.apps.server.protocol import Body, ChatBody, CompletionBody
-from specstep.core.sampling_params import GuidedDecodingParams, SamplingParams
+from specstep.apps.server.errors import ApiError
+from specstep.apps.server.protocol import Body, CompletionBody
+from specstep.core.sampling_params import SamplingParams
 from specstep.executor.admission import Prompt
 from specstep.executor.job import Job
-from specstep.from_json import GUIDE_NAMES, only_guide, read_bias, read_content, read_guide
+from specstep.from_json import FieldError, read_options
 from specstep.llm import LLM
 
 
-@dataclass(frozen=True)
-class Order:
-    """A checked request.
-
-    Attributes:
-        body: What the client sent.
-        jobs: One for each prompt.
-    """
-
-    body: Body
-    jobs: list[Job]
-
-
-def make_order(llm: LLM, body: Body, bounds: limits.Bounds) -> Order:
+def make_jobs(llm: LLM, body: Body, bounds: limits.Bounds) -> list[Job]:
     """Tokenises the prompts and compiles any grammar. It may be slow, and raises `ApiError`."""
     if body.best_of not in (None, 1, body.n):
         raise _unsupported("best_of", "other than 1 or n is not supported")
     try:
         params = _sampling_params(llm, body)
-        jobs = _jobs(llm, _prompts(llm, body), params, body.cache_salt, bounds)
+        return _jobs(llm, _prompts(llm, body), params, body.cache_salt, bounds)
+    except FieldError as error:
+        raise ApiError(400, str(error), param=error.field) from None
     except ValueError as error:
         code = "context_length_exceeded" if "context limit" in str(error) else None
         raise ApiError(400, str(error), code=code) from None
-    return Order(body, jobs)
 
 
 def _jobs(
@@ -86,42 +73,22 @@ def _unsupported(name: str, words: str) -> ApiError:
 
 
 def _sampling_params(llm: LLM, body: Body) -> SamplingParams:
-    options = body.options
-    if isinstance(body, ChatBody):
-        if body.top_logprobs and not body.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        options["max_tokens"] = body.max_completion_tokens or body.max_tokens
-        options["logprobs"] = body.top_logprobs if body.logprobs else None
-    elif body.echo and body.logprobs is not None:
+    given = body.options
+    sizes.check_forms(given)
+    options = read_options(given)
+    if isinstance(body, CompletionBody) and body.echo and body.logprobs is not None:
         options["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
     if body.max_tokens == 0:  # The library takes it only from a request that scores its prompt.
-        options["prompt_logprobs"] = options["prompt_logprobs"] or 0
+        options.setdefault("prompt_logprobs", 0)
     options["stop"] = list(filter(None, body.stop)) if type(body.stop) is list else body.stop or ()
     # Without repeats the vocabulary bounds this list, which the engine reads for each choice.
     options["allowed_token_ids"] = body.allowed_token_ids and sorted(set(body.allowed_token_ids))
-    with blaming("logit_bias"):
-        options["logit_bias"] = read_bias(body.logit_bias or {})
-    options |= {"prediction": _prediction(llm, body), "guided_decoding": _guide(body)}
+    if "prediction" in options:  # Once for all choices, and only as far as an output can follow it.
+        text = options["prediction"][: 16 * llm.max_seq_len]
+        tokens = llm.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        options["prediction"] = tokens[: llm.max_seq_len]
     params = SamplingParams(**options)
     if max((params.logit_bias or {}).values(), default=0) > limits.MAX_BIAS:
         message = f"each value of logit_bias must be at most {limits.MAX_BIAS}"
         raise ApiError(400, message, param="logit_bias")
     return params
-
-
-def _prediction(llm: LLM, body: Body) -> list[int] | None:
-    """Encodes it once for all choices, and only as far as an output could follow it."""
-    if body.prediction is None:
-        return None
-    text = read_content(body.prediction.model_dump()["content"], "")[: 16 * llm.max_seq_len]
-    return llm.tokenizer.encode(text, add_special_tokens=False, verbose=False)[: llm.max_seq_len]
-
-
-def _guide(body: Body) -> GuidedDecodingParams | None:
-    guides = {}
-    for name, value in body.model_dump(include=set(GUIDE_NAMES), by_alias=True).items():
-        if value is not None:
-            with blaming(name if name == "response_format" else None):
-                guides[name] = read_guide(name, value)
-            sizes.check_form(name, guides[name])
-    return only_guide(guides)

@@ -11,6 +11,7 @@ from specstep.apps.server import limits
 from specstep.apps.server.errors import ApiError
 from specstep.core.option import Option
 from specstep.core.sampling_params import offered_in
+from specstep.from_json import OTHER_NAMES
 
 T = TypeVar("T")
 # Without `fail_fast`, a long list of bad items would make an error object for each.
@@ -132,7 +133,7 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "bad_words": {"max_length": limits.MAX_BAD_WORDS},
     "logprobs": {"le": limits.MAX_TOP_LOGPROBS},
     "prompt_logprobs": {"le": limits.MAX_TOP_LOGPROBS},
-    "prediction": {"kind": Prediction, "description": None},
+    "prediction": {"kind": Prediction},
     "guided_decoding": {"kind": Guide},
 }
 
@@ -191,8 +192,13 @@ class GenerationBody(_SamplingFields):
 
     @property
     def options(self) -> dict[str, Any]:
-        """The fields that `SamplingParams` has too, as they were sent."""
-        return {name: getattr(self, name) for name in _FIELDS}
+        """The fields that ask something of the sampler, as JSON and without the nulls."""
+        values = ((name, getattr(self, name, None)) for name in (*_FIELDS, *OTHER_NAMES))
+        return {
+            name: value.model_dump(by_alias=True) if isinstance(value, BaseModel) else value
+            for name, value in values
+            if value is not None
+        }
 
     @classmethod
     def read(cls, data: dict[str, Any]) -> Self:

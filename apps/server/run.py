@@ -37,6 +37,7 @@ def serve(
     *,
     access: Access,
     access_log: bool,
+    step_timeout: float | None,
     on_ready: Callable[[], None],
 ) -> None:
     """Serves until SIGTERM or SIGINT, and finishes the requests that it has. A second one ends it.
@@ -49,7 +50,7 @@ def serve(
     """
     _allow_more_open_files()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    connection: Any = partial(Connection, client_timeout=service.limits.client_timeout)
+    connection: Any = partial(Connection, client_timeout=service.bounds.client_timeout)
     config = uvicorn.Config(
         create_app(service, access),
         http=connection,
@@ -65,7 +66,7 @@ def serve(
     def on_signal(*_: object) -> None:
         server.force_exit, server.should_exit = server.should_exit, True
 
-    service.supervisor.warm_up(service.limits.step_timeout)
+    service.supervisor.warm_up(step_timeout)
     gc.freeze()  # A full collection would walk all of torch and transformers, in mid-stream.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, on_signal)

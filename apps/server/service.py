@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from specstep.apps.server.errors import ApiError
-from specstep.apps.server.limits import MAX_HELD_BODIES, Bounds, Limits
+from specstep.apps.server.limits import MAX_HELD_BODIES, Bounds
 from specstep.apps.server.logprobs import LogprobWriter
 from specstep.apps.server.metrics import Metrics
 from specstep.apps.server.supervisor import Supervisor
@@ -43,26 +42,18 @@ class Service:
     Args:
         llm: The models.
         model: The name that clients call them by.
-        limits: See `Limits`.
+        bounds: See `Bounds`.
     """
 
-    def __init__(self, llm: LLM, model: str, limits: Limits) -> None:
+    def __init__(self, llm: LLM, model: str, bounds: Bounds) -> None:
         if llm.tokenizer is None:
             raise ValueError(f"{model} has no tokenizer, and the server needs one")
-        self.llm, self.model, self.limits = llm, model, limits
-        self.created = int(time.time())
+        self.llm, self.model, self.bounds = llm, model, bounds
         self.metrics = Metrics(llm.engine, model)
         self.supervisor = Supervisor(llm.engine)
         self.logprob_writer = LogprobWriter(llm)
-        places = llm.engine.limits.max_batch_size + limits.max_queue
-        self.places = Allowance(places, "the queue is full")
-        self.bounds = Bounds(
-            vocab_size=llm.engine.vocab_size,
-            max_seq_len=llm.max_seq_len,
-            num_places=places,
-            max_body_bytes=limits.max_body_bytes,
-        )
-        memory = MAX_HELD_BODIES * limits.max_body_bytes
+        self.places = Allowance(bounds.num_places, "the queue is full")
+        memory = MAX_HELD_BODIES * bounds.max_body_bytes
         self.body_bytes = Allowance(memory, "the server holds too many large requests")
         self.workers = ThreadPoolExecutor(_WORKERS, "specstep-worker")
 

@@ -6,11 +6,12 @@ from typing import Any
 import pydantic_core
 
 from specstep.apps.server import limits
-from specstep.apps.server.errors import ApiError, blaming
+from specstep.apps.server.errors import ApiError
 from specstep.apps.server.limits import Bounds
 from specstep.apps.server.protocol import Body, CompletionBody, as_prompts
-from specstep.core.sampling_params import GuidedDecodingParams, SamplingParams
+from specstep.core.sampling_params import SamplingParams
 from specstep.core.validation import check_vocabulary
+from specstep.from_json import GUIDE_NAMES
 from specstep.sampler.grammar import MAX_GRAMMAR_CHARACTERS
 
 
@@ -45,12 +46,15 @@ def check_options(body: Body, bounds: Bounds) -> None:
             f"{limits.MAX_BAD_WORD_CHARACTERS}"
         )
         raise ApiError(400, message, param="bad_words")
-    with blaming("prompt"):
-        for prompt in body.prompts if isinstance(body, CompletionBody) else ():
-            if isinstance(prompt, list):
-                check_vocabulary("the prompt", prompt, bounds.vocab_size)
-    with blaming("allowed_token_ids"):
-        check_vocabulary("allowed_token_ids", body.allowed_token_ids, bounds.vocab_size)
+    prompts = body.prompts if isinstance(body, CompletionBody) else ()
+    for param, name, ids in (
+        *(("prompt", "the prompt", prompt) for prompt in prompts if isinstance(prompt, list)),
+        ("allowed_token_ids", "allowed_token_ids", body.allowed_token_ids),
+    ):
+        try:
+            check_vocabulary(name, ids, bounds.vocab_size)
+        except ValueError as error:
+            raise ApiError(400, str(error), param=param) from None
 
 
 def check_logprob_entries(
@@ -81,10 +85,15 @@ def check_logprob_entries(
         raise ApiError(400, message, param="logprobs")
 
 
-def check_form(name: str, guide: GuidedDecodingParams | None) -> None:
-    """Measures a form as it was sent. The compiler measures it only after walking all of it."""
-    for form in filter(None, vars(guide).values() if guide else ()):
-        text = form if isinstance(form, str) else pydantic_core.to_json(form)
-        if len(text) > MAX_GRAMMAR_CHARACTERS:
-            message = f"{name} has more than {MAX_GRAMMAR_CHARACTERS} characters"
-            raise ApiError(400, message, param=name)
+def check_forms(options: dict[str, Any]) -> None:
+    """Measures output forms as they were sent. The compiler would first walk all of a schema."""
+    for name in filter(options.get, GUIDE_NAMES):
+        value = options[name]
+        if name == "response_format":
+            value = (value["json_schema"] or {}).get("schema")
+        is_choice_of_forms = name in ("guided_decoding", "structured_outputs")
+        for form in value.values() if is_choice_of_forms else [value]:
+            text = form if isinstance(form, str) else pydantic_core.to_json(form)
+            if len(text) > MAX_GRAMMAR_CHARACTERS:
+                message = f"{name} has more than {MAX_GRAMMAR_CHARACTERS} characters"
+                raise ApiError(400, message, param=name)

@@ -1,15 +1,15 @@
 """Watches the engine for the server, and words its failures as HTTP errors."""
 
-import contextlib
 import math
 import time
 from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 
 from specstep.apps.server.errors import ApiError
-from specstep.apps.server.order import Order
 from specstep.core.errors import SpecstepError
 from specstep.core.outputs import RequestOutput
 from specstep.executor.engine import Engine
+from specstep.executor.job import Job
 from specstep.sampler.state import is_request_fault
 
 _MIN_STEP_TIMEOUT = 30.0
@@ -44,10 +44,8 @@ class Supervisor:
         if step_timeout is None:
             start, limits = time.monotonic(), self._engine.limits
             self._engine.probe()
-            one_by_one = (time.monotonic() - start) * (
-                limits.max_num_tokens + limits.max_batch_size
-            )
-            step_timeout = max(_MIN_STEP_TIMEOUT, one_by_one)
+            num_tokens = limits.max_num_tokens + limits.max_batch_size
+            step_timeout = max(_MIN_STEP_TIMEOUT, (time.monotonic() - start) * num_tokens)
         self._step_timeout, self._last_seen = step_timeout, time.monotonic()
 
     def run(self, should_end: Callable[[], bool], on_start: Callable[[], None]) -> None:
@@ -59,11 +57,12 @@ class Supervisor:
 
         self._engine.serve(between_steps, on_start)
 
-    async def results(self, order: Order) -> AsyncGenerator[list[RequestOutput], None]:
-        """Submits an order and yields its unread parts. Closing the generator aborts it."""
-        steps = self._engine.read_async(order.jobs, is_eager=order.body.stream)
+    async def results(
+        self, jobs: list[Job], *, is_eager: bool
+    ) -> AsyncGenerator[list[RequestOutput], None]:
+        """See `Engine.read_async`. A job that fails raises `ApiError`."""
         try:
-            async with contextlib.aclosing(steps):
+            async with aclosing(self._engine.read_async(jobs, is_eager=is_eager)) as steps:
                 async for parts in steps:
                     self._check_parts(parts)
                     yield parts

@@ -68,6 +68,8 @@ def test_a_command_cannot_wait_for_its_own_engine(llm):
     for again in (lambda: llm.engine.call(steps), lambda: llm.generate("a"), llm.shutdown):
         with pytest.raises(SpecstepError, match="cannot wait for its own LLM"):
             llm.engine.call(lambda executor, again=again: again())
+    [result] = llm.generate("a", SamplingParams(logits_processor=lambda *_: llm.generate("a")))
+    assert "cannot wait for its own LLM" in result.outputs[0].error
     assert len(tokens_of(llm.generate("a", PARAMS))) == 30
 
 

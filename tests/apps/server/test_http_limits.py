@@ -15,6 +15,7 @@ from specstep.apps.bench.suites.server_load import run_load
 from support.servers import CHAT, ENDLESS, HELLO, KEY, TEXT, wait_for
 
 MIB = 2**20
+LONG = "x" * (2**18 + 1)
 
 
 @contextlib.contextmanager
@@ -67,6 +68,24 @@ def test_a_request_past_a_limit_is_refused_cheaply(server, fields, cause):
         status, answer = server.call(TEXT, {"prompt": "x"} | body if type(body) is dict else body)
     assert status == 400 and cause in answer["error"]["message"]
     assert len(answer["error"]["message"]) < 500
+
+
+@pytest.mark.parametrize(
+    ("param", "value"),
+    [
+        ("prompt", [[1], [999]]),
+        ("allowed_token_ids", [999]),
+        ("logit_bias", {"a": 1}),
+        ("response_format", {"type": "json_schema"}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"a": LONG}}}),
+        ("structured_outputs", {"choice": [LONG]}),
+        ("guided_regex", LONG),
+    ],
+    ids=range(7),
+)
+def test_an_early_refusal_names_its_field_even_for_a_stream(server, param, value):
+    status, answer = server.call(TEXT, {"prompt": "x", "stream": True, param: value})
+    assert (status, answer["error"]["param"]) == (400, param)
 
 
 def test_requests_at_the_limits_are_served(server):
