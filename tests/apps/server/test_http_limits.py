@@ -1,7 +1,9 @@
 import contextlib
 import json
+import re
 import socket
 import time
+from collections import Counter
 
 import hypothesis
 import psutil
@@ -221,3 +223,22 @@ def test_the_benchmark_counts_the_tokens_that_its_clients_were_sent(server):
         server.process.resume()
     assert server.becomes_idle()
     assert timing.new_tokens == server.metrics()["generation_tokens_total"] - before == 10
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_each_way_of_ending_is_counted_under_its_status(server, streams):
+    def counts():
+        with server.stream("/metrics") as response:
+            found = re.findall(
+                r'http_requests_total\{.*status="(\d+)"\} (\S+)', response.read().decode()
+            )
+        return Counter({int(status): float(count) for status, count in found})
+
+    assert server.becomes_idle()
+    before, body = counts(), {"prompt": "x", "stream": streams}
+    server.call(TEXT, body)
+    server.call(TEXT, body | {"guided_regex": "ab", "allowed_token_ids": [ord("a")]})
+    with raw_request(server, json.dumps(ENDLESS | body | {"n": 64}).encode()):
+        wait_for(lambda: server.metrics()["num_requests_running"])
+    wait_for(lambda: counts() - before == {200: 1, 400: 1, 499: 1})
+    assert server.becomes_idle()
