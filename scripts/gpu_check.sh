@@ -3,9 +3,9 @@
 #
 #   scripts/gpu_check.sh [OUTPUT.json]
 #
-# It needs Python with torch, triton, transformers, rich, setuptools, pytest, lazy_loader and cffi,
-# and a C++ compiler. The tests on several ranks also need mpi4py and mpirun. specstep need not be
-# installed, and other packages may be in the folders that PYTHONPATH names.
+# It needs Python with torch, triton, transformers, rich, psutil, lazy_loader, cffi, setuptools and
+# pytest, and a C++ compiler. The tests on several ranks also need mpi4py and mpirun. specstep need
+# not be installed, and other packages may be in the folders that PYTHONPATH names.
 set -euo pipefail
 
 output=$(realpath -m "${1:-gpu_check.json}")

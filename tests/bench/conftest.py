@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from specstep.apps.bench.engines import hugging_face, own
+from specstep.apps.bench.engines import hugging_face, loop, own
 from specstep.apps.bench.suites import decode
 
 
@@ -26,6 +26,7 @@ class InProcess:
 
 @pytest.fixture
 def in_process(monkeypatch):
+    monkeypatch.setattr(loop, "Worker", InProcess)
     monkeypatch.setattr(own, "Worker", InProcess)
     monkeypatch.setattr(hugging_face, "Worker", InProcess)
     monkeypatch.setattr(decode, "measure_read_bandwidth", lambda: 2e10)

@@ -217,6 +217,17 @@ def test_ranks_take_turns_with_one_rank_and_give_its_tokens(bench, output):
         assert 0.5 <= row["a rank's share of weights"] < 0.8
 
 
+def test_a_users_loop_takes_turns_with_llm_and_gives_its_seeded_tokens(bench, output):
+    result = bench("--suite", "loop", "--max-tokens", 16)
+    assert result.status == 0, result.err
+    [rows] = summary(output)["loop"].values()
+    assert [(row["case"], row["against"], row["same tokens"]) for row in rows[1::2]] == [
+        ("batch 1", "LLM", True),
+        ("batch 4", "LLM", True),
+    ]
+    assert len({record["value"]["checksum"] for record in saved(output, suite="loop")}) == 4
+
+
 def test_pairs_off_the_native_path_give_plain_decodings_tokens(
     bench, output, tmp_path, monkeypatch
 ):

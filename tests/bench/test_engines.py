@@ -1,7 +1,10 @@
+import ast
 import dataclasses
 import os
 from contextlib import closing
 from functools import partial
+from inspect import getsource
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,6 +15,7 @@ from specstep.apps.bench.checkpoints import write_misleading
 from specstep.apps.bench.engines.base import Work
 from specstep.apps.bench.engines.hugging_face import TransformersSpec
 from specstep.apps.bench.engines.llama_cpp import LlamaSpec, speculation_flags
+from specstep.apps.bench.engines.loop import LoopEngine
 from specstep.apps.bench.engines.own import OwnEngine, OwnSpec
 from specstep.core.errors import SpecstepError
 
@@ -81,6 +85,16 @@ def test_only_the_target_reuses_a_prefill_and_only_for_a_repeat(pair, monkeypatc
         draft_rows.append(rows[0])
     assert (cached, draft_rows) == ([0, 64, 0], [71, 71, 72])
     assert target.cache.pool.num_held == 0
+
+
+def test_the_timed_loop_is_the_manuals():
+    page = (Path(__file__).parents[2] / "docs" / "embedding.md").read_text()
+    manual = ast.unparse(ast.parse(page.split("```python")[1].split("```")[0])).splitlines()
+    timed = [line.strip() for line in ast.unparse(ast.parse(getsource(LoopEngine))).splitlines()]
+    parts = [line for line in manual if line.startswith(("args", "sampler", "drafter", "budget"))]
+    steps = [line.strip() for line in manual if line.startswith(("while", " "))]
+    assert len(parts) == 4 and set(parts) <= set(timed)
+    assert timed[-len(steps) - 1 :] == [*steps, "yield requests"]
 
 
 def test_llama_cpp_reuses_a_prefill_only_for_a_repeat(llama):

@@ -2,8 +2,8 @@
 
 import time
 import zlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -59,22 +59,20 @@ class OwnEngine:
         if self._reuses_prefill:
             self._engine.call(partial(_forget_prefixes, work.prompts == self._last_prompts))
         self._last_prompts = work.prompts
-        start, first, cache_bytes = self._totals([]), None, 0
-        for requests in self.steps(work):
-            cache_bytes = max(cache_bytes, self._size("cache_bytes_in_use"))
-            if first is None and all(request.num_output_tokens for request in requests):
-                first = self._totals(requests)
-        assert first is not None
-        last, prompt_tokens = self._totals(requests), sum(map(len, work.prompts))
-        return Timing(
-            prompt_tokens=prompt_tokens,
-            cached_tokens=max(prompt_tokens - last["prefilled"] + start["prefilled"], 0),
-            new_tokens=last["decode_tokens"],
-            first_token_seconds=first["decode_seconds"] - start["decode_seconds"],
-            cache_bytes=cache_bytes,
+        before, sizes = self._engine.stats(), [0]
+
+        def steps() -> Iterator[list[LlmRequest]]:
+            for requests in self.steps(work):
+                sizes.append(self._size("cache_bytes_in_use"))
+                yield requests
+
+        timing = time_steps(work, steps(), lambda: self._engine.stats().guard_seconds)
+        prefilled = self._engine.stats().prompt_tokens - before.prompt_tokens
+        return replace(
+            timing,
+            cached_tokens=max(timing.prompt_tokens - prefilled, 0),
+            cache_bytes=max(sizes),
             target_bytes=self._models[0].weight_bytes,
-            **{name: last[name] - first[name] for name in last.keys() - {"prefilled"}},
-            **outcome(requests),
         )
 
     def steps(self, work: Work) -> Iterator[list[LlmRequest]]:
@@ -104,18 +102,6 @@ class OwnEngine:
         """Returns the target's `[len(tokens), vocab]` logits, in a form that a pipe can carry."""
         return self._engine.call(partial(_score, tokens))
 
-    def _totals(self, requests: list[LlmRequest]) -> dict[str, Any]:
-        """Reads running totals, named for the fields of `Timing` that their differences give."""
-        stats = self._engine.stats()
-        return {
-            "decode_seconds": time.perf_counter(),
-            "decode_tokens": sum(request.num_output_tokens for request in requests),
-            "steps": sum(request.speculation.steps for request in requests),
-            "native_seconds": native_seconds(),
-            "guard_seconds": stats.guard_seconds,
-            "prefilled": stats.prompt_tokens,
-        }
-
     def _size(self, attribute: str) -> int:
         return sum(getattr(model, attribute, 0) for model in self._models)
 
@@ -127,13 +113,35 @@ def sampling_params(work: Work) -> SamplingParams:
     return SamplingParams(ignore_eos=work.ignore_eos, **options)
 
 
-def outcome(requests: list[LlmRequest]) -> dict[str, Any]:
-    """Returns the fields of `Timing` that finished requests give."""
-    return {
-        "drafted": sum(request.speculation.drafted for request in requests),
-        "accepted": sum(request.speculation.accepted for request in requests),
-        "checksum": zlib.crc32(repr([list(request.tokens) for request in requests]).encode()),
-    }
+def time_steps(
+    work: Work, steps: Iterator[list[LlmRequest]], guard_seconds: Callable[[], float] = float
+) -> Timing:
+    """Times a generator that does the work, and yields the same requests after each step."""
+
+    def totals() -> dict[str, Any]:
+        """Reads running totals, named for the fields that their differences give."""
+        return {
+            "decode_seconds": time.perf_counter(),
+            "decode_tokens": sum(request.num_output_tokens for request in requests),
+            "steps": sum(request.speculation.steps for request in requests),
+            "native_seconds": native_seconds(),
+            "guard_seconds": guard_seconds(),
+        }
+
+    start, first = time.perf_counter(), dict[str, Any]()
+    for requests in steps:
+        if not first and all(request.num_output_tokens for request in requests):
+            first = totals()
+    last = totals()
+    return Timing(
+        prompt_tokens=sum(map(len, work.prompts)),
+        new_tokens=last["decode_tokens"],
+        first_token_seconds=first["decode_seconds"] - start,
+        drafted=sum(request.speculation.drafted for request in requests),
+        accepted=sum(request.speculation.accepted for request in requests),
+        checksum=zlib.crc32(repr([list(request.tokens) for request in requests]).encode()),
+        **{name: last[name] - first[name] for name in last},
+    )
 
 
 def _forget_prefixes(spares_target: bool, executor: PyExecutor) -> None:
