@@ -41,8 +41,9 @@ unset TRITON_INTERPRET
 
 # Only the files, and folders' fixtures, that speak of a GPU: the others may import the server's
 # packages, which a GPU machine need not have.
+shopt -s globstar
 mapfile -t files < <(
-    grep -liE 'gpu|cuda' tests/*/{test_*,conftest}.py | sed 's,/conftest.py,,' | sort
+    grep -liE 'gpu|cuda' tests/*/**/{test_*,conftest}.py | sed 's,/conftest.py,,' | sort
 )
 workers=()
 if "$python" -c 'import xdist' 2>/dev/null; then

@@ -51,7 +51,9 @@ class LoopEngine:
         target, drafter, sampler, budget = self._parts
         params, prompts = sampling_params(work), work.prompts
         text = {"tokenizer": target.tokenizer, "eos_token_ids": target.eos_token_ids}
-        requests = [LlmRequest(index, prompt, params, **text) for index, prompt in enumerate(prompts)]
+        requests = [
+            LlmRequest(index, prompt, params, **text) for index, prompt in enumerate(prompts)
+        ]
         scheduled = ScheduledRequests(context_requests=requests)
         while running := scheduled.all_requests():
             budget.plan(scheduled)
@@ -67,5 +69,7 @@ class LoopEngine:
                 if request.is_finished:
                     target.free(request.request_id)
                     drafter.free(request.request_id)
-            scheduled = ScheduledRequests(generation_requests=[r for r in running if not r.is_finished])
+            scheduled = ScheduledRequests(
+                generation_requests=[r for r in running if not r.is_finished]
+            )
             yield requests

@@ -159,9 +159,8 @@ def _time_passes(
     def time_pass(count: int) -> float:
         target.truncate(_PROBE_REQUEST, len(context))
         feed = Feed(_PROBE_REQUEST, context, len(context), context[-1:] * count, count)
-        return seconds(
-            lambda: logits_of(target.forward([feed]))[0, 0].item()
-        )  # A value waits for a GPU.
+        # Reading a value waits for a GPU.
+        return seconds(lambda: logits_of(target.forward([feed]))[0, 0].item())
 
     target.forward([Feed(_PROBE_REQUEST, context, len(context))])
     times = medians({count: partial(time_pass, count) for count in rows}, turns)
