@@ -39,6 +39,11 @@ _MAX_SIZE = 2**31 - 1
 _MAX_COUNT = 4096  # For what is allocated before any tensor's shape can confirm it.
 
 
+def is_native_class(name: str | None) -> bool:
+    """Says whether a config names no class of its own, or transformers' for a native family."""
+    return name is None or name.lower().removesuffix("forcausallm") in _DEFAULTS
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     """The shape of a Llama, Mistral, Qwen2 or Qwen3 model.

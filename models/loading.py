@@ -7,7 +7,7 @@ import torch
 
 from specstep.core.errors import ModelLoadError
 from specstep.models import refusals
-from specstep.models.architecture import Architecture, NotNativeError
+from specstep.models.architecture import Architecture, NotNativeError, is_native_class
 from specstep.models.checkpoint import Checkpoint
 from specstep.models.decoder import Decoder
 from specstep.models.decoder_weights import EMBEDDING, HEAD, WeightPacker
@@ -30,7 +30,6 @@ from specstep.ops.select import select_backend
 __all__ = ["EngineOptions", "load_checkpoint", "random_engine"]
 
 _DEFAULT_OPTIONS = EngineOptions()
-_NATIVE_CLASSES = [f"{family}ForCausalLM" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")]
 
 
 def load_checkpoint(
@@ -89,7 +88,7 @@ def _native_architecture(checkpoint: Checkpoint, options: EngineOptions) -> Arch
         if isinstance(checkpoint, LoadedModel):
             raise NotNativeError("a model object")
         is_trusted = checkpoint.trust_remote_code and "auto_map" in checkpoint.config
-        if is_trusted or checkpoint.own_class not in (None, *_NATIVE_CLASSES):
+        if is_trusted or not is_native_class(checkpoint.own_class):
             raise NotNativeError("a model that brings its own code")
         return Architecture.from_config(checkpoint.config)
     except NotNativeError as error:

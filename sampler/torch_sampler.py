@@ -205,7 +205,7 @@ class TorchSampler:
             model_outputs: What the engine has returned, or a mapping with its `"logits"`. They are
                 `[rows, vocab]`, with `num_logits` rows for each request in turn; surplus rows are
                 ignored. They are not changed, but are copied for `py_target_probs`, unless a
-                `PassOutput` or `"owned": True` hands them over for good.
+                `PassOutput` hands them over for good.
         """
         logits, is_owned = _read_outputs(model_outputs)
         state = SampleState(scheduled_requests, scheduled_requests.all_requests())
@@ -348,4 +348,4 @@ def _read_outputs(outputs: Any) -> tuple[Any, bool]:
         return logits_of(outputs), isinstance(outputs, PassOutput)
     if not isinstance(outputs, Mapping) or "logits" not in outputs:
         raise bad_value("model_outputs", outputs, 'logits, or a mapping with "logits"')
-    return outputs["logits"], bool(outputs.get("owned"))
+    return outputs["logits"], False

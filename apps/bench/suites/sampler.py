@@ -15,6 +15,7 @@ from specstep.apps.bench.turns import seconds
 from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import SamplingParams
 from specstep.core.scheduled import ScheduledRequests
+from specstep.core.step import PassOutput
 from specstep.ops.sampling import rules, select_sampling_kernels
 from specstep.ops.sampling.interface import Drafts, Entry, Rule, Table
 from specstep.sampler.strategy import filters_of
@@ -139,7 +140,7 @@ class _SamplerStep:
             request.py_draft_logits = inputs.draft_logits[index]
         scheduled = ScheduledRequests(generation_requests=self._requests)
         sampler = self._sampler
-        outputs = {"logits": inputs.target_logits.flatten(end_dim=1), "owned": True}
+        outputs = PassOutput(inputs.target_logits.flatten(end_dim=1))
         return lambda: sampler.update_requests(sampler.sample_async(scheduled, outputs))
 
     def acceptance(self) -> float:
