@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
+from typing import TypeAlias
 
 from torch import Tensor
 
+from specstep.core.validation import bad_value
 from specstep.models.architecture import Architecture
 from specstep.models.decoder_weights import DecoderWeights, LayerWeights
 from specstep.ops.backend import AttentionSpec, Backend, KvPages, Layers, RaggedBatch
 from specstep.ranks.communicator import Communicator
 from specstep.ranks.routes import record_layers
+
+_Layer: TypeAlias = tuple[LayerWeights, KvPages, AttentionSpec]
 
 
 class Decoder:
@@ -47,8 +52,9 @@ class Decoder:
             )
             for layer, window in zip(weights.layers, architecture.windows, strict=True)
         ]
-        layers = list(zip(weights.layers, caches, specs, strict=True))
-        run = partial(_run_layers, backend, communicator, weights.heads.queries.widths, layers)
+        self._layers = list(zip(weights.layers, caches, specs, strict=True))
+        self._segments: dict[tuple[int, int], Layers] = {}
+        run = self._runner(self._layers, drops_rows=True)
         width = weights.embedding.num_inputs
         self._run_layers = record_layers(backend, communicator, run, width)
         if communicator.size == 1:
@@ -60,6 +66,23 @@ class Decoder:
     def forward(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
         """Returns `logits(hidden_states(...))`, which one CPU rank computes in a single replay."""
         return self._run_all(self.weights.embedding.look_up(token_ids), batch, logit_rows)
+
+    def forward_tapped(
+        self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor, layers: Sequence[int]
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Returns `forward`'s logits, and all rows' `[rows, hidden]` input to each of `layers`."""
+        depth, x = len(self._layers), self.weights.embedding.look_up(token_ids)
+        if bad := [layer for layer in layers if not 0 <= layer <= depth]:
+            raise bad_value("each of hidden_layers", bad[0], f"from 0 to {depth}")
+        inputs = {0: x}
+        for span in pairwise(sorted({0, *layers, depth})):
+            if span not in self._segments:
+                run = self._runner(self._layers[slice(*span)], drops_rows=False)
+                self._segments[span] = record_layers(
+                    self.backend, self.communicator, run, x.shape[1]
+                )
+            x = inputs[span[1]] = self._segments[span](x, batch, logit_rows)
+        return self.logits(x.index_select(0, logit_rows)), inputs
 
     def hidden_states(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
         """Runs and caches a batch.
@@ -78,6 +101,10 @@ class Decoder:
         """Turns `[rows, hidden]` from `hidden_states` into `[rows, vocab]` float32."""
         return self.weights.head.apply(hidden, self.weights.final_norm)
 
+    def _runner(self, layers: Sequence[_Layer], *, drops_rows: bool) -> Layers:
+        widths = self.weights.heads.queries.widths
+        return partial(_run_layers, self.backend, self.communicator, widths, layers, drops_rows)
+
 
 # These are no methods: a recording that held the decoder would keep it alive in a cycle.
 def _run_all(
@@ -90,7 +117,8 @@ def _run_layers(
     backend: Backend,
     communicator: Communicator,
     widths: Sequence[int],
-    layers: Sequence[tuple[LayerWeights, KvPages, AttentionSpec]],
+    layers: Sequence[_Layer],
+    drops_rows: bool,
     x: Tensor,
     batch: RaggedBatch,
     wanted: Tensor,
@@ -103,7 +131,7 @@ def _run_layers(
             attended = backend.attention(qkv, cache, batch, spec)
         if communicator.size > 1:
             attended = communicator.gather_columns(attended, widths)
-        if number == len(layers):  # Once it has cached them, the other rows are of no more use.
+        if drops_rows and number == len(layers):  # It has cached them, and so is done with them.
             x, attended = backend.select_rows(x, wanted), backend.select_rows(attended, wanted)
         x = layer.output.apply(attended, residual=x)
         x = layer.down.apply(layer.gate_up.apply(x, layer.mlp_norm), residual=x)

@@ -103,7 +103,7 @@ class CudaRecorder:
 
 
 class GraphedDecoder:
-    """Stands in for `Decoder.hidden_states`, and gives the same bits.
+    """Stands in for `Decoder.forward`, and gives the same bits.
 
     Args:
         decoder: On one rank.
@@ -122,7 +122,10 @@ class GraphedDecoder:
         self.replays: dict[Bucket, Pass] = {}
 
     def __call__(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
-        """See `Decoder.hidden_states`."""
+        """See `Decoder.forward`. The output layer runs outside the graph."""
+        return self._decoder.logits(self._hidden_states(token_ids, batch, logit_rows))
+
+    def _hidden_states(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
         if len(token_ids) > MAX_ROWS or batch.max_rows > MAX_ROWS_A_SEQUENCE:
             return self._decoder.hidden_states(token_ids, batch, logit_rows)
         bucket = Bucket.holding(batch)
@@ -159,9 +162,9 @@ def _same_bits(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first.view(torch.int32), second.view(torch.int32))
 
 
-def fastest_hidden_states(decoder: Decoder) -> Callable[[Tensor, RaggedBatch, Tensor], Tensor]:
-    """Returns `decoder.hidden_states`, through graphs where it runs on one GPU."""
+def fastest_forward(decoder: Decoder) -> Callable[[Tensor, RaggedBatch, Tensor], Tensor]:
+    """Returns `decoder.forward`, through graphs where it runs on one GPU."""
     device = decoder.backend.device
     if device.type != "cuda" or decoder.communicator.size > 1:
-        return decoder.hidden_states
+        return decoder.forward
     return GraphedDecoder(decoder, CudaRecorder(device))

@@ -1,17 +1,18 @@
 """The engine that runs the native decoder over a paged cache."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from specstep.core.errors import SpecstepError
 from specstep.core.feed import Feed
-from specstep.core.step import shared_length
+from specstep.core.step import PassOutput, shared_length
 from specstep.models.batching import Span, flatten_spans, group_spans
 from specstep.models.decoder import Decoder
 from specstep.models.feed_checks import check_feeds, drafts_on_device
-from specstep.models.graphs import fastest_hidden_states
+from specstep.models.graphs import fastest_forward
 from specstep.models.paged_cache import PagedCache
 from specstep.ops.cpu import CpuBackend
 from specstep.ops.reference import ReferenceBackend
@@ -34,7 +35,7 @@ class NativeEngine:
         weight_bytes: The memory that this rank's weights hold.
         cache_tokens: The cache's capacity.
         max_rows: A pass with more rows than this runs in parts.
-        run_decoder: `decoder.hidden_states`, or its CUDA graphs.
+        run_decoder: `decoder.forward`, or its CUDA graphs.
     """
 
     def __init__(self, decoder: Decoder, weight_bytes: int) -> None:
@@ -54,7 +55,7 @@ class NativeEngine:
             decoder.backend, CpuBackend | ReferenceBackend
         )
         self._branched: dict[int, Feed] = {}
-        self.run_decoder = fastest_hidden_states(decoder)
+        self.run_decoder = fastest_forward(decoder)
 
     @property
     def cache_usage(self) -> float:
@@ -76,7 +77,7 @@ class NativeEngine:
         room = self.max_seq_len - feed.length
         return room >= 0 and self.cache.reserve((feed,), min(num_extra, room))
 
-    def forward(self, feeds: Sequence[Feed]) -> Tensor:
+    def forward(self, feeds: Sequence[Feed]) -> Any:
         """See `ModelEngine.forward`. Pages that were not reserved are taken here.
 
         Raises:
@@ -89,19 +90,25 @@ class NativeEngine:
                 f"the KV cache of {self.cache_tokens} tokens has no room for this pass; "
                 "free some requests or raise kv_cache_tokens"
             )
-        outputs = [
-            self.run_decoder(*flatten_spans(spans, self.vocab_size, self.device))
-            for spans in group_spans(map(self._missing, feeds), self.max_rows)
-        ]
+        spans, layers = list(map(self._missing, feeds)), feeds[0].hidden_layers if feeds else ()
+        logits, states = [], []
+        for group in group_spans(spans, self.max_rows):
+            inputs = flatten_spans(group, self.vocab_size, self.device)
+            if layers:
+                rows, tapped = self.decoder.forward_tapped(*inputs, layers)
+                states.append(tapped)
+            logits.append(rows if layers else self.run_decoder(*inputs))
         for feed in feeds:
             self.cache.commit(feed)
             if feed.parents is not None:
                 self._branched[feed.request_id] = feed
-
-        if not any(feed.num_logits for feed in feeds):
+        if not logits:
             return torch.empty((0, self.vocab_size), dtype=torch.float32, device=self.device)
-        hidden = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return self.decoder.logits(hidden)
+        if not layers:
+            return _joined(logits)
+        hidden = {layer: _joined([each[layer] for each in states]) for layer in layers}
+        positions = [range(span.start, span.start + span.num_rows) for span in spans]
+        return PassOutput(_joined(logits), hidden, positions)
 
     def truncate(self, request_id: int, num_tokens: int) -> None:
         """See `ModelEngine.truncate`. It is exact, except within a page that others share."""
@@ -132,3 +139,7 @@ class NativeEngine:
         unseen = feed.drafts[max(cached - feed.num_tokens, 0) :]
         known = feed.tokens[cached : feed.num_tokens]
         return Span(cached, known, unseen, feed.num_logits, sequence.pages)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,9 +1,12 @@
 """The values that carry a step, as a drafter sees them."""
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
-from specstep import LlmRequest, PyExecutor, SamplingParams, SpecstepError
+from specstep import LlmRequest, PyExecutor, SamplingParams, SpecstepError, load_engine
 from specstep.core.step import NO_DRAFT, NO_SHARE
+from support.checkpoints import tiny_checkpoint
 from support.engines import FunctionDrafter, TableEngine, counting_table, make_sampler, run
 
 
@@ -47,3 +50,22 @@ def test_an_engine_without_hidden_states_is_refused_by_name():
     executor = PyExecutor(TableEngine(counting_table(9)), make_sampler(), Observer(list, [1]))
     with pytest.raises(SpecstepError, match=r"hidden_layers \[1\], which TableEngine lacks"):
         run(executor, [LlmRequest(0, [0])])
+
+
+@pytest.mark.parametrize("max_rows", [3, 512])
+def test_the_native_engine_gives_the_hidden_states_that_transformers_does(tmp_path, max_rows):
+    folder = tiny_checkpoint(tmp_path, num_hidden_layers=4)
+    engine, drafter = load_engine(folder, device="cpu"), Observer(lambda _: [1, 2], [0, 1, 3])
+    engine.max_rows, params = max_rows, SamplingParams(max_tokens=4, ignore_eos=True)
+    requests = [LlmRequest(i, range(5, 9 + i), params) for i in range(2)]
+    plain = [LlmRequest(i, range(5, 9 + i), params) for i in range(2)]
+    outputs = run(PyExecutor(engine, make_sampler(), drafter), requests)
+    assert outputs == run(PyExecutor(engine, make_sampler()), plain)
+
+    model, step = AutoModelForCausalLM.from_pretrained(folder), drafter.seen[1][2]
+    assert step.positions == [range(4, 7), range(5, 8)]
+    texts = [torch.tensor([[*r.tokens[: r.prompt_len + 1], 1, 2]]) for r in requests]
+    expected = [model(text, output_hidden_states=True).hidden_states for text in texts]
+    for layer in drafter.hidden_layers:
+        rows = torch.cat([each[layer][0, -3:] for each in expected])
+        torch.testing.assert_close(step.hidden_states[layer], rows, atol=1e-4, rtol=1e-4)

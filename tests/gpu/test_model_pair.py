@@ -82,7 +82,7 @@ def test_logits_equal_the_cpu_kernels(pair):
 @pytest.mark.gpu
 def test_graphs_give_the_bits_of_plain_launches(pair):
     graphed, eager = load(pair[0]), load(pair[0])
-    eager.run_decoder = eager.decoder.hidden_states
+    eager.run_decoder = eager.decoder.forward
 
     sequences = [random_tokens(count, seed) for seed in range(3) for count in (1, 5, 8, 20)]
     actual, expected = ([fresh_logits(e, tokens) for tokens in sequences] for e in (graphed, eager))

@@ -176,14 +176,14 @@ def check_a_long_pause_is_no_time_out_and_costs_no_processor():
 def check_a_pass_waits_for_a_late_rank_and_hears_of_a_failed_one():
     with load(None) as llm:
         decoder, faults = engines(llm)[0].decoder, [lambda: time.sleep(0.05)]
-        replay = decoder._run_layers
+        replay = decoder._run_all
 
         def after_a_fault(*arguments):
             if RANK == 1 and faults:
                 faults.pop()()
             return replay(*arguments)
 
-        decoder._run_layers = after_a_fault
+        decoder._run_all = after_a_fault
         assert visible(llm.generate("a", GREEDY)) == SOLO[1:2]
         faults.append(lambda: 1 / 0)
         with pytest.raises(ZeroDivisionError if RANK else RankError, match="division by zero"):
