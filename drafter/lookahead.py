@@ -1,8 +1,8 @@
 """Speculates on the draft model itself, so that it gives the same drafts in fewer passes."""
 
-from dataclasses import replace
 from itertools import takewhile
 
+import torch
 from torch import Tensor
 
 from specstep.core.feed import Feed
@@ -22,6 +22,7 @@ class Lookahead:
     def __init__(self, engine: ModelEngine, copier: Copier, request: LlmRequest) -> None:
         self._engine, self._copier, self._request = engine, copier, request
         self._ahead: list[tuple[int, Tensor]] = []  # Each cached guess, and the logits after it.
+        self._given: list[Tensor] = []
 
     def has_logits_after(self, token: int) -> bool:
         """Says whether the draft after this one takes no pass."""
@@ -30,19 +31,26 @@ class Lookahead:
     def forward(self, feed: Feed, room: int) -> Tensor:
         """Returns the `[1, vocab]` logits after a feed, behind which `room` more tokens fit."""
         drafts = list(feed.drafts)
-        if drafts and self.has_logits_after(drafts[-1]):
-            return self._ahead.pop(0)[1]
-        self.forget_guesses()
-        guesses = self._copier.guess_after(self._request, drafts, min(room, _MAX_GUESSES))
-        if guesses := list(takewhile(self._engine.vocab_size.__gt__, guesses)):
-            feed = replace(feed, drafts=drafts + guesses, num_logits=1 + len(guesses))
-        logits = logits_of(self._engine.forward([feed]))
-        if guesses:
-            logits, *later = logits.split(1)
-            self._ahead = list(zip(guesses, later, strict=True))
-        return logits
+        is_at_hand = drafts and self.has_logits_after(drafts[-1])
+        self._given.append(self._ahead.pop(0)[1] if is_at_hand else self._run(feed, drafts, room))
+        return self._given[-1]
 
-    def forget_guesses(self) -> None:
+    def finish(self) -> Tensor:
+        """Returns all the logits that it has given, as `[drafts, vocab]`."""
+        self._forget_guesses()
+        return torch.cat(self._given)
+
+    def _run(self, feed: Feed, drafts: list[int], room: int) -> Tensor:
+        self._forget_guesses()
+        guesses = self._copier.guess_after(self._request, drafts, min(room, _MAX_GUESSES))
+        guesses = list(takewhile(self._engine.vocab_size.__gt__, guesses))
+        feed.drafts, feed.num_logits = drafts + guesses, 1 + len(guesses)
+        feed.return_generation_logits = True
+        logits = logits_of(self._engine.forward([feed]))
+        self._ahead = [(token, logits[row : row + 1]) for row, token in enumerate(guesses, 1)]
+        return logits[:1] if guesses else logits
+
+    def _forget_guesses(self) -> None:
         """Takes those that were not drafted out of the cache."""
         if self._ahead:
             request_id = self._request.request_id

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import compress, count
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -172,7 +173,7 @@ class ModelDrafter(Drafter):
         # draws, the ranks compare each. Otherwise a draft that has ended is fed on to its limit.
         agree = self._may_be_split and bool(scales or ahead)
         feeds_ended = self._may_be_split and not agree
-        active, takes_pass, kept_logits = list(range(len(sequences))), True, None
+        active, takes_pass = list(range(len(sequences))), True
         for step in range(first.limit):
             fed = [r for r, s in enumerate(sequences) if step < s.limit] if feeds_ended else active
             if not fed:
@@ -185,18 +186,15 @@ class ModelDrafter(Drafter):
                 continue
             logits = self._fit(logits if len(fed) == len(active) else logits[active])
             if step == 0:
-                tokens = logits.new_empty(len(sequences), first.limit, dtype=torch.int64)
-                kept_logits = self._buffer_for(logits, sequences)
+                tokens = logits.new_empty((len(sequences), 0), dtype=torch.int64)
+                buffer = None if ahead else self._buffer_for(logits, sequences)
+            if buffer is not None:
+                buffer[_as_index(active), step] = logits
 
-            rows = slice(len(active)) if active[-1] == len(active) - 1 else active
             requests = [sequences[row].request for row in active]
-            tokens[rows, step], confidence = self._choose(
-                requests, logits, tokens[rows, :step], agree
-            )
-            if kept_logits is not None:
-                kept_logits[rows, step] = logits
-            so_far = tokens[rows, : step + 1]
-            for row, own in zip(active, so_far.tolist() if so_far.is_cpu else so_far, strict=True):
+            new_tokens, confidence = self._choose(requests, logits, tokens, agree)
+            tokens = torch.cat((tokens, new_tokens.view(-1, 1)), dim=1)
+            for row, own in zip(active, tokens.tolist() if tokens.is_cpu else tokens, strict=True):
                 sequences[row].drafts = own
 
             go_on = [not _is_complete(sequences[row]) for row in active]
@@ -205,16 +203,22 @@ class ModelDrafter(Drafter):
                 scheduled.stopwatch.lap(takes_pass * (len(active) if step else first_rows))
                 takes_pass = not (ahead and ahead.has_logits_after(int(first.drafts[-1])))
                 go_on = list(map(min, go_on, scales.go_on(requests, confidences, takes_pass)))
-            active = [row for row, goes_on in zip(active, go_on, strict=True) if goes_on]
-        if ahead:
-            ahead.forget_guesses()
+            if not all(go_on):
+                active = list(compress(active, go_on))
+                tokens = tokens[_as_index(list(compress(count(), go_on)))] if active else tokens
 
-        drafts, on_host = {}, None if tokens.is_cpu else to_host(tokens)
+        drafts = {}
         for row, sequence in enumerate(sequences):
             own, request = sequence.drafts, sequence.request
-            sequence.logits = None if kept_logits is None else kept_logits[row, : len(own)]
-            drafts[request] = Draft(own[:], sequence.logits, drawn=request.draft.drawn)
-            sequence.drafts = own if on_host is None else on_host[row, : len(own)]
+            sequence.logits = None if buffer is None else buffer[row, : len(own)]
+            kept = ahead.finish() if ahead else sequence.logits
+            kept = self._fit(kept) if kept is not None and self.return_generation_logits else None
+            drafts[request] = Draft(own[:], kept, drawn=request.draft.drawn)
+        if not tokens.is_cpu:
+            unseen = [cast(Tensor, sequence.drafts) for sequence in sequences]
+            copies = to_host(torch.cat(unseen)).split(list(map(len, unseen)))
+            for sequence, own in zip(sequences, copies, strict=True):
+                sequence.drafts = own
         return scales.finish(drafts) if scales else drafts
 
     def _forward(self, sequences: list[_Sequence], step: int) -> Tensor:
@@ -269,6 +273,11 @@ class ModelDrafter(Drafter):
                 sequence.request.draft = draft._replace(logits=draft.logits.clone())
         self._in_buffer = sequences
         return self._logits_buffer
+
+
+def _as_index(rows: list[int]) -> slice | list[int]:
+    """Spells the first rows as a slice, which a GPU needs no copy of."""
+    return slice(len(rows)) if rows[-1] == len(rows) - 1 else rows
 
 
 def _is_complete(sequence: _Sequence) -> bool:

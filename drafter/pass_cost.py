@@ -19,6 +19,8 @@ _BEND_COVARIANCE = _BEND**2 * np.minimum.outer(_KNOTS, _KNOTS)
 _JUMP = 0.3
 # What is known fades over about this many timings, so rows that once looked slow are tried again.
 _MEMORY = 500
+# With cold caches, the first of several updates costs the most.
+_USUAL, _MAX_WAITING = 0.2, 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,7 @@ class PassCost:
         self.curve = Curve(seconds, free_rows, [0.0] * len(_KNOTS))
         self._covariance = _BEND_COVARIANCE + 100  # The guess's level says next to nothing.
         self._timed_knots: deque[int] = deque(maxlen=_MEMORY)
+        self._waiting: list[tuple[int, float]] = []
 
     @classmethod
     def of(cls, engine: Any) -> Self | None:
@@ -74,9 +77,16 @@ class PassCost:
         return self._timed_knots.count(round(sum(_place(rows)))) > 1
 
     def record(self, rows: int, seconds: float) -> None:
-        """Takes in the time of one pass."""
+        """Takes in the time of one pass. Those that are no surprise wait to go in together."""
+        self._waiting.append((rows, seconds))
+        is_usual = self.has_timed(rows) and abs(seconds / self.curve(rows) - 1) < _USUAL
+        self._timed_knots.append(round(sum(_place(rows))))
+        if not is_usual or len(self._waiting) == _MAX_WAITING:
+            while self._waiting:
+                self._update(*self._waiting.pop(0))
+
+    def _update(self, rows: int, seconds: float) -> None:
         knot, share = _place(rows)
-        self._timed_knots.append(round(knot + share))
         weights = np.zeros(len(_KNOTS))
         weights[knot : knot + 2] = 1 - share, share
         surprise = math.log(max(seconds, 1e-9) / self.curve(rows))

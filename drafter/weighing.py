@@ -3,16 +3,17 @@
 It reads nothing but the plan and the model's logits, so ranks need not confer.
 """
 
+import math
 from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 
-import torch
+from torch import Tensor
 
 from specstep.core.request import LlmRequest
 from specstep.core.step import Draft, Prices
 from specstep.ops.sampling import select_sampling_kernels
-from specstep.ops.sampling.interface import Entry, Filters, Table
+from specstep.ops.sampling.interface import Entry, Filters, Table, ids_on
 from specstep.sampler.strategy import NO_FILTERS, filters_of
 
 # The levels of `Odds.drawn`, by a row's top probability, and of `Odds.side`, by a token's share of
@@ -104,11 +105,14 @@ def find_runners_up(request: LlmRequest, draft: Draft) -> list[tuple[int, int, i
     # No cut: the target may well correct to a token that the draft's top-p drops.
     filters = NO_FILTERS if params.is_greedy else Filters(filters_of(params).scale)
     table = Table.pack([Entry(filters, row) for row in range(len(logits))], logits.device)
-    drafts = torch.as_tensor(draft.tokens, device=logits.device)
+    drafts = (
+        draft.tokens if isinstance(draft.tokens, Tensor) else ids_on(logits.device, draft.tokens)
+    )
     top = select_sampling_kernels(logits.device).logprobs(
         logits, table, drafts, min(_TOP_TOKENS, logits.shape[1])
     )
-    rows = zip(top.token_ids.tolist(), top.logprobs.exp().tolist(), top.ranks.tolist(), strict=True)
+    all_probs = [[math.exp(min(each, 0)) for each in row] for row in top.logprobs.tolist()]
+    rows = zip(top.token_ids.tolist(), all_probs, top.ranks.tolist(), strict=True)
     return [
         (depth, token, bisect(SHARE_EDGES, prob / max(1 - probs[0], 1e-6)))
         for depth, (tokens, probs, is_scored) in enumerate(rows)

@@ -14,7 +14,7 @@ from specstep.ops.sampling.interface import (
     Drafts,
     Entry,
     Rule,
-    to_device,
+    ids_on,
 )
 from specstep.sampler.checks import check_rows, check_tensor, check_tokens
 from specstep.sampler.plan import RequestPlan
@@ -161,10 +161,7 @@ class Batch:
             elif slot.num_drafts:
                 parts.append(slice(len(on_host), len(on_host) + slot.num_drafts))
                 on_host += check_tokens(name, drafts, vocab)
-        if not on_host:
-            copied = torch.empty(0, dtype=torch.int64, device=device)
-        else:
-            copied = to_device(torch.tensor(on_host, dtype=torch.int64), device)
+        copied = ids_on(device, on_host)
         if all(isinstance(part, slice) for part in parts):
             return copied
         return torch.cat([copied[part] if isinstance(part, slice) else part for part in parts])

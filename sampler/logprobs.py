@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from specstep.core.request import LlmRequest
@@ -15,7 +14,7 @@ from specstep.ops.sampling.interface import (
     SamplingKernels,
     Table,
     TopLogprobs,
-    to_device,
+    ids_on,
 )
 from specstep.sampler.batch import Batch, Slot
 from specstep.sampler.strategy import NO_FILTERS
@@ -23,7 +22,7 @@ from specstep.sampler.strategy import NO_FILTERS
 
 def to_host(tensor: Tensor) -> Tensor:
     """Starts a copy to the host. A CUDA tensor's is valid once its stream has got that far."""
-    return tensor.to("cpu", non_blocking=tensor.is_cuda)
+    return tensor if tensor.is_cpu else tensor.to("cpu", non_blocking=tensor.is_cuda)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +89,7 @@ def score_outputs(
             slot, starts[index] = batch.slots[index], len(places)
             entries += _entries(slot, is_processed)
             places += [index * tokens.shape[1] + step for step in range(slot.num_drafts + 1)]
-        chosen = tokens.take(to_device(torch.tensor(places), tokens.device)).long()
+        chosen = tokens.take(ids_on(tokens.device, places)).long()
         logits = edited_logits if is_processed else batch.raw_logits
         scores = _score(kernels, logits, entries, chosen, n)
         pending |= {index: PendingLogprobs(scores, start) for index, start in starts.items()}
@@ -108,10 +107,7 @@ def score_prompt(
     entries = [Entry(NO_FILTERS, first_row + offset) for offset in range(len(positions))]
     # Clipped to just outside the vocabulary, where the kernel reports them, so that they fit int64.
     tokens = [min(request.tokens[position], logits.shape[1]) for position in positions]
-    given, n = (
-        to_device(torch.tensor(tokens), logits.device),
-        request.sampling_params.prompt_logprobs,
-    )
+    given, n = ids_on(logits.device, tokens), request.sampling_params.prompt_logprobs
     return PendingPrompt(
         positions, PendingLogprobs(_score(kernels, logits, entries, given, n or 0), 0)
     )

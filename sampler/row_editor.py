@@ -1,7 +1,7 @@
 """The options that change logits before the temperature: masks, bias, penalties, a processor."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from specstep.core.grammar import Grammar, GrammarLimitError
 from specstep.core.processors import LogitsProcessors, each_processor, is_from_transformers
 from specstep.core.request import LlmRequest
 from specstep.core.sampling_params import SamplingParams
-from specstep.ops.sampling.interface import to_device
+from specstep.ops.sampling.interface import ids_on, to_device
 from specstep.sampler.checks import check_tensor
 from specstep.sampler.fixed_edits import ANY_TOKEN, fixed_edits_of
 from specstep.sampler.strategy import safe_factor
@@ -88,16 +88,13 @@ class RowEditor:
             rows[row] = -math.inf
         return failures
 
-    def _tensor(self, values: Sequence[object]) -> Tensor:
-        return to_device(torch.tensor(values, dtype=torch.int64), self.device)
-
     def _ids(self, tokens: Iterable[int]) -> Tensor:
-        return self._tensor([token for token in tokens if token < self.vocab])
+        return ids_on(self.device, [token for token in tokens if token < self.vocab])
 
     def _history(self, request: LlmRequest, drafts: Tensor, width: int) -> Tensor:
         """The drafts, after the request's last `width` tokens."""
         tail = ([ANY_TOKEN] * width + request.tokens[-width:])[-width:]
-        return torch.cat((self._tensor(tail), drafts))
+        return torch.cat((ids_on(self.device, tail), drafts))
 
     def _count(self, tokens: Iterable[int]) -> Tensor:
         ids = self._ids(tokens)

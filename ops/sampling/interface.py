@@ -21,7 +21,8 @@ waits for the device, and all that changes from step to step is read from device
 
 import math
 import struct
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -143,6 +144,13 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def ids_on(device: torch.device, values: Iterable[int]) -> Tensor:
+    """Makes `[n]` int64 on a device, without waiting. `torch.tensor` is slow with cold caches."""
+    data = array("q", values)
+    host = torch.frombuffer(data, dtype=torch.int64) if data else torch.empty(0, dtype=torch.int64)
+    return to_device(host, device)
 
 
 @dataclass(frozen=True, slots=True)
