@@ -27,7 +27,8 @@ class Feed:
             row's likeliest token, and an engine may return those ids in place of logits.
         cache_salt: Sequences with the same salt may share cached prefixes; `None` shares nothing.
         parents: `None` for a chain. Otherwise each draft's parent among them, or -1 under the
-            root: a chain comes first, and then side drafts, each in place of one of the chain's.
+            root. A chain comes first, and is cached. The rest are side drafts, each under the root
+            or any earlier draft; they all need logits, and all run in every pass that has them.
             Only an engine whose `runs_side_drafts` is true is given any.
         hidden_layers: Asks for a `PassOutput` with the input of each of these layers.
     """
@@ -52,6 +53,13 @@ class Feed:
     def num_side_drafts(self) -> int:
         """The drafts after the chain. They have rows of logits, but are not cached."""
         return self.num_tokens + len(self.drafts) - self.length
+
+    def side_positions(self) -> list[int]:
+        """Lists the position of each side draft."""
+        positions: list[int] = []
+        for parent in self.parents or ():
+            positions.append(self.num_tokens if parent == -1 else positions[parent] + 1)
+        return positions[self.length - self.num_tokens :]
 
     def missing(self, num_cached: int) -> list[int]:
         """Lists the sequence's tokens after the first `num_cached`, waiting for a GPU's drafts."""

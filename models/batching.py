@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specstep.ops.backend import RaggedBatch
+from specstep.ops.backend import Branches, RaggedBatch
 
 _CPU = torch.device("cpu")
 _DTYPES = {"i": torch.int32, "q": torch.int64}
@@ -23,7 +23,9 @@ class Span(NamedTuple):
         unseen: `[k]` int64 drafts that follow them and are only on the device, if any.
         num_logits: How many of the last rows need logits.
         pages: The sequence's pages.
-        side_rows: The position and token of each side row. They need logits too.
+        side_rows: The position, token and parent of each side row. The parent is the index of an
+            earlier side row, or -1 for the position before, which is cached or among the
+            consecutive tokens. Side rows need logits too.
     """
 
     start: int
@@ -31,7 +33,7 @@ class Span(NamedTuple):
     unseen: Tensor | None
     num_logits: int
     pages: "array[int]"
-    side_rows: Sequence[tuple[int, int]] = ()
+    side_rows: Sequence[tuple[int, int, int]] = ()
 
     @property
     def num_rows(self) -> int:
@@ -66,7 +68,7 @@ def group_spans(spans: Iterable[Span], max_rows: int) -> Iterator[list[Span]]:
                 group.append(early)
             yield group
             group, room = [], max_rows
-        if span.num_rows:
+        if span.num_rows or span.side_rows:
             group.append(span)
             room -= span.num_rows
     if group:
@@ -90,7 +92,7 @@ def flatten_spans(
             unseen_rows.extend(range(len(token_ids), end))
             token_ids.extend([0] * len(span.unseen))
         positions.extend(range(span.start, span.start + rows))
-        for position, token in span.side_rows:
+        for position, token, _ in span.side_rows:
             positions.append(position)
             token_ids.append(token)
         logit_rows.extend(range(end - span.num_logits, len(positions)))
@@ -100,13 +102,43 @@ def flatten_spans(
         max_rows = max(max_rows, rows + len(span.side_rows))
 
     arrays = [token_ids, logit_rows, positions, row_starts, page_table]
+    has_side_rows = any(span.side_rows for span in spans)
+    if has_side_rows:
+        arrays += _trace_branches(spans, positions)
     if unseen:
         arrays.append(unseen_rows)
-    ids, wanted, at, starts, table, *slots = to_device(arrays, device)
+    ids, wanted, at, starts, table, *rest = to_device(arrays, device)
     if unseen:
         # The host cannot check these ids, so keep them inside the embedding.
-        ids.index_copy_(0, slots[0], torch.cat(unseen).long().clamp_(0, vocab_size - 1))
-    return ids, RaggedBatch(at, starts, table.view(-1, table_width), max_rows), wanted
+        ids.index_copy_(0, rest[-1], torch.cat(unseen).long().clamp_(0, vocab_size - 1))
+    branches = Branches(rest[0], rest[1].view(len(at), -1)) if has_side_rows else None
+    table = table.view(len(spans), table_width)
+    return ids, RaggedBatch(at, starts, table, max_rows, branches), wanted
+
+
+def _trace_branches(spans: Sequence[Span], positions: "array[int]") -> list["array[int]"]:
+    """Gives the forks and the flattened paths of `Branches`."""
+    forks = array("i", [position + 1 for position in positions])
+    path_of: dict[int, list[int]] = {}
+    first = 0
+    for span in spans:
+        first += span.num_rows
+        for index, (position, _, parent) in enumerate(span.side_rows):
+            if parent == -1:
+                fits = 0 <= position <= span.start + span.num_rows
+            else:
+                fits = 0 <= parent < index and position == positions[first + parent] + 1
+            if not fits:
+                raise ValueError(f"side row {index} at {position} cannot have the parent {parent}")
+            row = first + index
+            path_of[row] = [row] if parent == -1 else [*path_of[first + parent], row]
+            forks[row] = position + 1 - len(path_of[row])
+        first += len(span.side_rows)
+    depth = max(map(len, path_of.values()))
+    paths = array("i", [0]) * (len(positions) * depth)
+    for row, path in path_of.items():
+        paths[row * depth : row * depth + len(path)] = array("i", path)
+    return [forks, paths]
 
 
 def to_device(arrays: Sequence["array[int]"], device: torch.device) -> list[Tensor]:

@@ -18,8 +18,29 @@ def check_feeds(engine: ModelEngine, feeds: Sequence[Feed]) -> None:
 
 
 def drafts_on_device(feed: Feed) -> bool:
-    """Says whether reading the feed's drafts would mean waiting for a device."""
-    return isinstance(feed.drafts, Tensor) and not feed.drafts.is_cpu
+    """Says whether the feed's drafts stay unread on a device. A tree's are always read."""
+    return isinstance(feed.drafts, Tensor) and not feed.drafts.is_cpu and feed.parents is None
+
+
+def _check_tree(engine: ModelEngine, feed: Feed, parents: Sequence[int]) -> None:
+    if not getattr(engine, "runs_side_drafts", False):
+        raise ValueError("this engine cannot run side drafts")
+    is_ordered = all(-1 <= parent < node for node, parent in enumerate(parents))
+    if len(parents) != len(feed.drafts) or not is_ordered:
+        raise ValueError(
+            f"request {feed.request_id} has the parents {list(parents)}, but each of its "
+            f"{len(feed.drafts)} drafts needs -1 or an earlier draft"
+        )
+    if feed.num_logits < feed.num_side_drafts:
+        raise ValueError(
+            f"request {feed.request_id} wants logits for {feed.num_logits} tokens, "
+            f"but each of its {feed.num_side_drafts} side drafts has them"
+        )
+    if (last := max(feed.side_positions(), default=0)) >= engine.max_seq_len:
+        raise RequestError(
+            f"request {feed.request_id} has a side draft at position {last}, "
+            f"beyond the limit of {engine.max_seq_len} tokens"
+        )
 
 
 def _check(engine: ModelEngine, feed: Feed) -> None:
@@ -31,6 +52,8 @@ def _check(engine: ModelEngine, feed: Feed) -> None:
         )
     if not 0 <= feed.num_tokens <= len(feed.tokens):
         raise ValueError(f"num_tokens is {feed.num_tokens}, with {len(feed.tokens)} tokens")
+    if feed.parents is not None:
+        _check_tree(engine, feed, feed.parents)
     if not 0 <= feed.num_logits - feed.num_side_drafts <= length - cached:
         raise ValueError(
             f"request {feed.request_id} wants logits for {feed.num_logits} of {length} tokens, "
@@ -39,15 +62,6 @@ def _check(engine: ModelEngine, feed: Feed) -> None:
     known = (
         feed.tokens[cached : feed.num_tokens] if drafts_on_device(feed) else feed.missing(cached)
     )
-    if (parents := feed.parents) is not None:
-        if not getattr(engine, "runs_side_drafts", False):
-            raise ValueError("this engine cannot run side drafts")
-        depth, side = length - feed.num_tokens, parents[length - feed.num_tokens :]
-        is_whole = len(parents) == len(feed.drafts) and feed.num_logits > len(side)
-        if not (is_whole and all(-1 <= parent < depth - 1 for parent in side)):
-            raise ValueError(
-                f"request {feed.request_id} has a side draft beside no draft of this pass"
-            )
     if known and not 0 <= min(known) <= max(known) < engine.vocab_size:
         token = next(token for token in known if not 0 <= token < engine.vocab_size)
         raise RequestError(

@@ -126,7 +126,8 @@ class GraphedDecoder:
         return self._decoder.logits(self._hidden_states(token_ids, batch, logit_rows))
 
     def _hidden_states(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
-        if len(token_ids) > MAX_ROWS or batch.max_rows > MAX_ROWS_A_SEQUENCE:
+        is_large = len(token_ids) > MAX_ROWS or batch.max_rows > MAX_ROWS_A_SEQUENCE
+        if is_large or batch.branches is not None:
             return self._decoder.hidden_states(token_ids, batch, logit_rows)
         bucket = Bucket.holding(batch)
         self._buffers.fill(bucket, token_ids, batch, logit_rows)

@@ -131,9 +131,12 @@ class NativeEngine:
         cached = sequence.num_cached
         num_side = feed.num_side_drafts
         if not drafts_on_device(feed):
-            tokens, parents = feed.missing(cached), feed.parents or ()
-            side = [(feed.num_tokens + parents[-i] + 1, tokens[-i]) for i in range(num_side, 0, -1)]
-            del tokens[len(tokens) - num_side :]
+            tokens, side = feed.missing(cached), []
+            if feed.parents is not None:
+                depth, first = len(feed.parents) - num_side, len(tokens) - num_side
+                parents = [max(parent - depth, -1) for parent in feed.parents[depth:]]
+                side = list(zip(feed.side_positions(), tokens[first:], parents, strict=True))
+                del tokens[first:]
             return Span(cached, tokens, None, feed.num_logits - num_side, sequence.pages, side)
         assert isinstance(feed.drafts, Tensor)
         unseen = feed.drafts[max(cached - feed.num_tokens, 0) :]

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 Quantization: TypeAlias = Literal["int8"] | None
+# A distance beyond any context, whose sum with a position still fits in int32.
+UNLIMITED = 2**30
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,15 @@ class AttentionSpec:
         scale: Multiplies the scores before the softmax.
         rotary: `[max positions, head_dim]` float32: the cosines, then the sines. Channel `i`
             turns with channel `i + head_dim / 2`.
-        window: A row at position `t` sees the keys after `t - window`; `None` sees all.
+        window: A row at position `t` sees the keys after `t - window`; `None` sees all. If
+            not `is_causal`, it sees from `t - window` to `t + window` inclusive, which is what
+            transformers means by a bidirectional `sliding_window`.
         q_norm: Applied to each query head before the rotation.
         k_norm: The same for each key head.
+        first_key: Positions below it are never read, and may hold NaN. No row may lie there.
+        is_causal: If false, a row also sees the later rows of its sequence in this pass, and the
+            batch may have no side rows.
+        only_caches: Caches the keys and values and does not attend. The output is undefined.
     """
 
     kv_head_of: tuple[int, ...]
@@ -41,6 +49,13 @@ class AttentionSpec:
     window: int | None = None
     q_norm: RmsNorm | None = None
     k_norm: RmsNorm | None = None
+    first_key: int = 0
+    is_causal: bool = True
+    only_caches: bool = False
+
+    def __post_init__(self) -> None:
+        if self.first_key < 0:
+            raise ValueError(f"first_key must not be negative, not {self.first_key}")
 
     @property
     def num_heads(self) -> int:
@@ -52,6 +67,33 @@ class AttentionSpec:
         """The number of key and value heads."""
         return self.kv_head_of[-1] + 1
 
+    @property
+    def reach(self) -> tuple[int, int]:
+        """How many positions a row sees before its own, and how many after."""
+        if self.is_causal:
+            return UNLIMITED if self.window is None else self.window - 1, 0
+        return (UNLIMITED, UNLIMITED) if self.window is None else (self.window, self.window)
+
+    def check_batch(self, batch: "RaggedBatch") -> None:
+        """Raises `ValueError` if the batch has side rows that this attention cannot order."""
+        if batch.branches is not None and not self.is_causal:
+            raise ValueError("attention with is_causal=False cannot have side rows")
+
+
+@dataclass(frozen=True)
+class Branches:
+    """Where each row of a pass finds its ancestors. Both tensors are int32.
+
+    Attributes:
+        forks: `[rows]`. A row reads the positions below its fork from the cache. So the fork of a
+            side row is at most its position, and that of any other row is its position plus one.
+        paths: `[rows, depth]`, contiguous. For a side row, the side rows that stand at the
+            positions from its fork to its own, the last being itself. The rest is padding.
+    """
+
+    forks: Tensor
+    paths: Tensor
+
 
 @dataclass(frozen=True)
 class RaggedBatch:
@@ -60,20 +102,22 @@ class RaggedBatch:
     A sequence's rows are adjacent and have consecutive positions. Rows from `row_starts[-1]` on,
     and sequences without rows, are padding: they touch no page, and their output is undefined.
 
-    Except under Triton, *side rows* may follow a sequence's consecutive ones, each at a position
-    that those reach. A side row sees the earlier positions and itself, and is not cached.
+    *Side rows*, the nodes of a tree that are off its chain, may follow a sequence's consecutive
+    rows or be its only ones. A side row sees its ancestors and itself, and is not cached.
 
     Attributes:
         positions: `[rows]`, each row's position in its sequence.
         row_starts: `[sequences + 1]`, the first row of each sequence and the end of the last.
         page_table: `[sequences, pages]`, each sequence's pages in order, padded with 0.
         max_rows: No sequence has more rows than this.
+        branches: `None` if there are no side rows.
     """
 
     positions: Tensor
     row_starts: Tensor
     page_table: Tensor
     max_rows: int
+    branches: Branches | None = None
 
 
 @dataclass(frozen=True)
@@ -172,7 +216,7 @@ class Backend(Protocol):
     def attention(
         self, qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSpec
     ) -> Tensor:
-        """Norms and rotates queries and keys, caches keys and values, and attends causally.
+        """Norms and rotates queries and keys, caches keys and values, and attends.
 
         Args:
             qkv: `[rows, (heads + 2 * kv heads) * head_dim]` float32; may be overwritten.

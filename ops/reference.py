@@ -120,13 +120,16 @@ class ReferenceBackend(Backend):
         self, qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSpec
     ) -> Tensor:
         """See `Backend.attention`."""
+        spec.check_batch(batch)
         counts = (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)
         q, k, v = qkv.unflatten(1, (-1, spec.head_dim)).split(counts, dim=1)
         rotary = spec.rotary[batch.positions]
         q, k = _rotate(rms_norm(q, spec.q_norm), rotary), _rotate(rms_norm(k, spec.k_norm), rotary)
         keys = cache.keys.unflatten(2, (cache.page_size, spec.head_dim))
         values = cache.values.unflatten(2, (cache.page_size, spec.head_dim))
-        kv_heads = list(spec.kv_head_of)
+        k, v = k.to(keys.dtype), v.to(values.dtype)
+        forks = batch.positions + 1 if batch.branches is None else batch.branches.forks
+        is_side = forks <= batch.positions
 
         out = q.new_zeros(q.shape)
         for table, (start, end) in zip(
@@ -134,23 +137,46 @@ class ReferenceBackend(Backend):
         ):
             if start == end:
                 continue
-            positions = batch.positions[start:end]
-            seen = torch.arange(int(positions.max()) + 1, device=self.device)
-            pages, slots = table[seen // cache.page_size], seen % cache.page_size
-            cached = seen[int(positions[0]) :]
-            own_keys, own_values = k[start:end].to(keys.dtype), v[start:end].to(values.dtype)
-            keys[pages[cached], :, slots[cached]] = own_keys[: len(cached)]
-            values[pages[cached], :, slots[cached]] = own_values[: len(cached)]
+            rows = torch.arange(start, end, device=self.device)
+            if batch.positions[rows].min() < spec.first_key:
+                raise ValueError(f"a position lies below first_key={spec.first_key}")
+            chain, side = rows[~is_side[rows]], rows[is_side[rows]]
+            new = batch.positions[chain]
+            pages, slots = table[new // cache.page_size], new % cache.page_size
+            keys[pages, :, slots], values[pages, :, slots] = k[chain], v[chain]
+            if spec.only_caches:
+                continue
 
-            # Each row takes its own key and value from itself, as a side row must.
-            age = positions.unsqueeze(1) - seen
-            hidden = (age <= 0) | (age >= (spec.window or len(seen)))
-            past_keys = keys[pages, :, slots][:, kv_heads].float()
-            past_values = values[pages, :, slots][:, kv_heads].float()
-            scores = torch.einsum("rhd,thd->hrt", q[start:end], past_keys)
-            own_scores = (q[start:end] * own_keys[:, kv_heads]).sum(-1).T.unsqueeze(-1)
-            scores = torch.cat((scores.masked_fill(hidden, -torch.inf), own_scores), dim=-1)
-            weights = (scores * spec.scale).softmax(-1)
-            out[start:end] = torch.einsum("hrt,thd->rhd", weights[..., :-1], past_values)
-            out[start:end] += weights[..., -1].T.unsqueeze(-1) * own_values[:, kv_heads]
+            cached = torch.arange(spec.first_key, int(forks[rows].max()), device=self.device)
+            pages, slots = table[cached // cache.page_size], cached % cache.page_size
+            out[rows] = _attend(
+                q[rows],
+                torch.cat((keys[pages, :, slots], k[side])),
+                torch.cat((values[pages, :, slots], v[side])),
+                _visible(batch, spec, rows, cached, side),
+                spec,
+            )
         return out.flatten(1)
+
+
+def _visible(
+    batch: RaggedBatch, spec: AttentionSpec, rows: Tensor, cached: Tensor, side: Tensor
+) -> Tensor:
+    """Says which `cached` positions, and then which `side` rows, each of `rows` sees."""
+    behind, ahead = spec.reach
+    age = batch.positions[rows, None] - torch.cat((cached, batch.positions[side]))
+    is_near = (age <= behind) & (age >= -ahead)
+    if batch.branches is None:
+        return is_near
+    forks, paths = batch.branches.forks[rows, None], batch.branches.paths[rows]
+    steps = batch.positions[side] - forks
+    on_path = (steps >= 0) & (paths.gather(1, steps.long().clamp(0, paths.shape[1] - 1)) == side)
+    return is_near & torch.cat((cached < forks, on_path), dim=1)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, spec: AttentionSpec) -> Tensor:
+    """Attends `[rows, heads, dim]` to `[keys, kv heads, dim]` where `[rows, keys]` allows."""
+    kv_heads = list(spec.kv_head_of)
+    scores = torch.einsum("rhd,thd->hrt", q, k[:, kv_heads].float()) * spec.scale
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    return torch.einsum("hrt,thd->rhd", weights, v[:, kv_heads].float())

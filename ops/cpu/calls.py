@@ -99,6 +99,8 @@ def encode_spec(spec: AttentionSpec) -> tuple[CData, object]:
         raise ValueError(f"head_dim must be even and positive, not {head_dim}")
     if spec.window is not None and spec.window < 1:
         raise ValueError(f"window must be positive or None, not {spec.window}")
+    if spec.first_key or spec.only_caches or not spec.is_causal:
+        raise NotImplementedError("the C++ kernels lack first_key, is_causal and only_caches")
     rotary = spec.rotary.contiguous()
     check_tensor("rotary", rotary, torch.float32, None, head_dim)
     edges = [bisect_left(kv_head_of, kv_head) for kv_head in range(spec.num_kv_heads + 1)]
@@ -151,6 +153,12 @@ def encode_batch(batch: RaggedBatch) -> dict[str, Any]:
     (rows,) = check_tensor("positions", batch.positions, torch.int32, None)
     sequences, width = check_tensor("page_table", batch.page_table, torch.int32, None, None)
     check_tensor("row_starts", batch.row_starts, torch.int32, sequences + 1)
+    if batch.branches is not None:
+        is_side = batch.branches.forks <= batch.positions
+        starts = batch.row_starts[:-1][batch.row_starts.diff() > 0]
+        follows = is_side[1:] & ~is_side[:-1] & (batch.positions.diff() == 1)
+        if batch.branches.paths.shape[1] > 1 or is_side[starts].any() or follows.any():
+            raise NotImplementedError("the C++ kernels run only side rows beside the chain's")
     return {
         "positions": pointer(batch.positions),
         "row_starts": pointer(batch.row_starts),

@@ -137,6 +137,8 @@ class TritonBackend(Backend):
         self, qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSpec
     ) -> Tensor:
         """See `Backend.attention`."""
+        if spec.first_key or spec.only_caches or not spec.is_causal or batch.branches:
+            raise NotImplementedError("Triton lacks first_key, is_causal, only_caches, side rows")
         kind = (cache.keys.dtype, cache.page_size, spec.head_dim, not spec.q_norm, not spec.k_norm)
         if self._works("attention", kind, functools.partial(_try_attention, cache, spec)):
             return attention.attention(qkv, cache, batch, spec)

@@ -79,7 +79,7 @@ def test_a_kept_side_draft_leaves_no_refused_draft_in_the_cache(model):
 
 @pytest.mark.parametrize(
     ("token", "parents", "message"),
-    [(0, [-1, 1], "no draft"), (0, [-1, -2], "no draft"), (999, [-1, -1], "999")],
+    [(0, [-1, 1], "earlier draft"), (0, [-1, -2], "earlier draft"), (999, [-1, -1], "999")],
 )
 def test_a_bad_side_draft_is_refused(model, token, parents, message):
     feed = whole(0, [1], drafts=[2, token], num_logits=3, parents=parents)

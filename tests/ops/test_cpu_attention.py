@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from specstep.ops.backend import AttentionSpec, KvPages, RaggedBatch, RmsNorm
+from specstep.ops.backend import AttentionSpec, Branches, KvPages, RaggedBatch, RmsNorm
 from specstep.ops.cpu import CpuBackend
 from specstep.ops.reference import ReferenceBackend
 from support.cpu_paths import NATIVE_PATHS, X86_PATHS, threads
@@ -114,7 +114,8 @@ def test_a_side_row_has_the_bits_of_a_cached_row_and_leaves_no_trace(
     spec = make_spec(**CASES[case])
     rows, places = random_rows(spec, 90), [80, 64, 64, 84, 0, 79, 15, 70]
     side = random_rows(spec, len(places))
-    batch = RaggedBatch(ints([*range(70, 85), *places]), ints([0, 23]), ints([[0]]), 23)
+    branches = Branches(ints([*range(71, 86), *places]), ints(range(23))[:, None])
+    batch = RaggedBatch(ints([*range(70, 85), *places]), ints([0, 23]), ints([[0]]), 23, branches)
 
     def run(backend):
         cache = Cache(backend, spec, dtype, page_size)
