@@ -14,8 +14,6 @@ from specstep.models.decoder import Decoder
 from specstep.models.feed_checks import check_feeds, drafts_on_device
 from specstep.models.graphs import fastest_forward
 from specstep.models.paged_cache import PagedCache
-from specstep.ops.cpu import CpuBackend
-from specstep.ops.reference import ReferenceBackend
 
 # Enough rows to keep the arithmetic busy; more would only add activations.
 _MAX_CPU_ROWS = 512
@@ -51,9 +49,7 @@ class NativeEngine:
         self.max_rows = _MAX_CPU_ROWS if self.device.type == "cpu" else _MAX_GPU_ROWS
         self.is_split = decoder.communicator.size > 1
         self.has_spare_rows = self.device.type == "cpu"
-        self.runs_side_drafts = self.has_spare_rows and isinstance(
-            decoder.backend, CpuBackend | ReferenceBackend
-        )
+        self.runs_side_drafts = True
         self._branched: dict[int, Feed] = {}
         self.run_decoder = fastest_forward(decoder)
 

@@ -14,8 +14,10 @@ from specstep.ops.native import FLOAT_TYPES, CData, constant, ffi, pointer
 
 _FAULTS = {
     "kRowStarts": "row_starts must rise from 0 to at most the number of rows",
-    "kPositions": "a sequence's positions must be consecutive and not negative, "
-    "with no side row beyond them",
+    "kPositions": "a sequence's positions must be consecutive and not negative",
+    "kBeforeFirstKey": "a position lies below first_key",
+    "kBranches": "a side row's fork and path must lead from cached positions to that row",
+    "kSideRowsNotCausal": "attention with is_causal=False cannot have side rows",
     "kPastRotary": "a position lies past the rotary table",
     "kPastTable": "a position lies past its sequence's page table",
     "kPageNumber": "the page table names a page outside the cache",
@@ -99,8 +101,6 @@ def encode_spec(spec: AttentionSpec) -> tuple[CData, object]:
         raise ValueError(f"head_dim must be even and positive, not {head_dim}")
     if spec.window is not None and spec.window < 1:
         raise ValueError(f"window must be positive or None, not {spec.window}")
-    if spec.first_key or spec.only_caches or not spec.is_causal:
-        raise NotImplementedError("the C++ kernels lack first_key, is_causal and only_caches")
     rotary = spec.rotary.contiguous()
     check_tensor("rotary", rotary, torch.float32, None, head_dim)
     edges = [bisect_left(kv_head_of, kv_head) for kv_head in range(spec.num_kv_heads + 1)]
@@ -113,7 +113,10 @@ def encode_spec(spec: AttentionSpec) -> tuple[CData, object]:
         heads=spec.num_heads,
         kv_heads=spec.num_kv_heads,
         head_dim=head_dim,
-        window=spec.window or 0,
+        behind=spec.reach[0],
+        ahead=spec.reach[1],
+        first_key=spec.first_key,
+        only_caches=spec.only_caches,
         scale=spec.scale,
         q_norm=encode_norm(spec.q_norm, head_dim),
         k_norm=encode_norm(spec.k_norm, head_dim),
@@ -153,13 +156,7 @@ def encode_batch(batch: RaggedBatch) -> dict[str, Any]:
     (rows,) = check_tensor("positions", batch.positions, torch.int32, None)
     sequences, width = check_tensor("page_table", batch.page_table, torch.int32, None, None)
     check_tensor("row_starts", batch.row_starts, torch.int32, sequences + 1)
-    if batch.branches is not None:
-        is_side = batch.branches.forks <= batch.positions
-        starts = batch.row_starts[:-1][batch.row_starts.diff() > 0]
-        follows = is_side[1:] & ~is_side[:-1] & (batch.positions.diff() == 1)
-        if batch.branches.paths.shape[1] > 1 or is_side[starts].any() or follows.any():
-            raise NotImplementedError("the C++ kernels run only side rows beside the chain's")
-    return {
+    fields = {
         "positions": pointer(batch.positions),
         "row_starts": pointer(batch.row_starts),
         "page_table": pointer(batch.page_table),
@@ -168,3 +165,11 @@ def encode_batch(batch: RaggedBatch) -> dict[str, Any]:
         "table_width": width,
         "table_stride": batch.page_table.stride(0),
     }
+    if batch.branches is not None:
+        forks, paths = batch.branches.forks, batch.branches.paths
+        check_tensor("forks", forks, torch.int32, rows)
+        _, depth = check_tensor("paths", paths, torch.int32, rows, None)
+        if not paths.is_contiguous():
+            raise ValueError("paths must be contiguous")
+        fields |= {"forks": pointer(forks), "paths": pointer(paths), "path_width": depth}
+    return fields

@@ -47,7 +47,9 @@ typedef struct {
 typedef struct {
   const int32_t* first_head;  // `[kv_heads + 1]`: the query heads that read each KV head.
   const float* rotary;
-  int64_t max_positions, heads, kv_heads, head_dim, window;
+  int64_t max_positions, heads, kv_heads, head_dim;
+  int64_t behind, ahead, first_key;  // The first two are `AttentionSpec.reach`.
+  bool only_caches;
   double scale;
   Norm q_norm, k_norm;
 } Spec;
@@ -61,6 +63,8 @@ typedef struct {
 typedef struct {
   const int32_t *positions, *row_starts, *page_table;
   int64_t rows, sequences, table_width, table_stride;
+  const int32_t *forks, *paths;  // Null without side rows.
+  int64_t path_width;
 } Batch;
 
 typedef struct {
@@ -93,7 +97,8 @@ typedef struct {
 
 // How a call would have left its tensors. One that finds a fault writes nothing.
 typedef enum {
-  kNone, kRowStarts, kPositions, kPastRotary, kPastTable, kPageNumber, kTokenId, kWantedRow
+  kNone, kRowStarts, kPositions, kPastRotary, kPastTable, kPageNumber, kTokenId, kWantedRow,
+  kBeforeFirstKey, kBranches, kSideRowsNotCausal
 } Fault;
 
 typedef enum { kLinear, kAttention, kCopyColumns, kSelectRows, kGather } StepKind;

@@ -1,4 +1,4 @@
-"""Paged causal attention whose results do not depend on chunks, batches or the page size.
+"""Paged attention whose results do not depend on chunks, batches or the page size.
 
 Keys come in blocks fixed by position, and block `b` belongs to lane `b % LANES`. Each lane runs
 its own online softmax, and a row's lanes are merged in order. A small pass gives every lane a
@@ -17,91 +17,71 @@ from torch import Tensor
 
 from specstep.ops.backend import AttentionSpec, KvPages, RaggedBatch
 from specstep.ops.gpu.first_use import is_interpreted
-from specstep.ops.gpu.launching import await_inputs, dot, launch, release_next
+from specstep.ops.gpu.lanes import (
+    NO_PEAK,
+    attend_cached,
+    attend_tree,
+    empty_softmax,
+    merge,
+    normalize,
+)
+from specstep.ops.gpu.launching import await_inputs, launch, release_next
 from specstep.ops.gpu.rotary import rotate_and_cache
 
 # A pass gets a program a lane if it has at most `MAX_SPLIT_ROWS` rows and less than a full grid.
 # The interpreter pays by the program, so it gets sizes at which small inputs take every path.
 LANES, MAX_SPLIT_ROWS, _MERGED_PAIRS = (2, 8, 32) if is_interpreted() else (32, 128, 4)
 _FULL_GRID = 128
-_NO_WINDOW = 2**30
-# The peak of a lane without keys. It is finite, so that merging two such lanes gives no NaN.
-_NO_PEAK = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _merge(peak, mass, total, lane_peak, lane_mass, lane_total):
-    """Adds a lane's softmax to the lanes' before it. An empty lane changes no bit."""
-    new_peak = tl.maximum(peak, lane_peak)
-    old, new = tl.exp2(peak - new_peak), tl.exp2(lane_peak - new_peak)
-    return new_peak, mass * old + lane_mass * new, total * old[:, None] + lane_total * new[:, None]
-
-
-@triton.jit
-def _empty_softmax(count: tl.constexpr, block_dim: tl.constexpr):
-    """Returns the highest score, the sum of weights and the weighted values of no keys."""
-    peak = tl.full((count,), _NO_PEAK, tl.float32)
-    return peak, tl.zeros((count,), tl.float32), tl.zeros((count, block_dim), tl.float32)
-
-
-@triton.jit
-def _normalize(total, mass):
-    """Divides weighted values by the sum of their weights, which only padding has as 0."""
-    return total * (1 / tl.where(mass == 0, 1.0, mass))[:, None]
-
-
-@triton.jit
-def _attend_lane(lane, queries, positions, span, pages, scale, window, sizes: tl.constexpr):
-    """Runs the softmax of `[pairs, block_dim]` queries over one lane's keys within `span`."""
-    first, last = span
-    keys_ptr, values_ptr, table_ptr, page_stride = pages
-    lanes: tl.constexpr = sizes[0]
-    block_keys: tl.constexpr = sizes[1]
-    page_size: tl.constexpr = sizes[2]
-    head_dim: tl.constexpr = sizes[3]
-    channels = tl.arange(0, queries.shape[1])[None, :]
-    peak, mass, total = _empty_softmax(queries.shape[0], queries.shape[1])
-    first_block = lane + (first // block_keys + lanes - 1 - lane) // lanes * lanes
-    for start in range(first_block * block_keys, last + 1, lanes * block_keys):
-        seen = start + tl.arange(0, block_keys)
-        # Other slots may hold NaN, which a weight of zero would not remove.
-        is_written = (seen >= first) & (seen <= last)
-        page = tl.load(table_ptr + seen // page_size, is_written, 0).to(tl.int64)
-        slots = (page * page_stride + seen % page_size * head_dim)[:, None] + channels
-        readable = is_written[:, None] & (channels < head_dim)
-        keys = tl.load(keys_ptr + slots, readable, 0.0)
-        values = tl.load(values_ptr + slots, readable, 0.0)
-
-        age = positions[:, None] - seen[None, :]
-        scores = dot(queries, tl.trans(keys), tl.zeros(age.shape, tl.float32)) * scale
-        scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        mass = mass * decay + tl.sum(weights, 1)
-        total = dot(weights.to(values.dtype), values, total * decay[:, None])
-        peak = new_peak
-    return peak, mass, total
+def _attend_lane(lane, queries, lows, highs, span, pages, scale, sizes: tl.constexpr, tile, tree):
+    if tree is None:
+        softmax = attend_cached(lane, queries, lows, highs, span, pages, scale, sizes)
+    else:
+        softmax = attend_tree(lane, queries, lows, highs, span, pages, scale, sizes, tile, tree)
+    return softmax
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "num_heads", "group", "window"],
-    do_not_specialize_on_alignment=["positions_ptr", "row_starts_ptr", "table_ptr"],
+    do_not_specialize=[
+        "table_stride",
+        "depth",
+        "num_heads",
+        "group",
+        "behind",
+        "ahead",
+        "first_key",
+    ],
+    do_not_specialize_on_alignment=[
+        "positions_ptr",
+        "forks_ptr",
+        "paths_ptr",
+        "row_starts_ptr",
+        "table_ptr",
+    ],
 )
 def _attention_kernel(
     queries_ptr,  # [rows, heads, head_dim]
     keys_ptr,  # [pages, kv heads, page_size, head_dim]
     values_ptr,
+    side_ptr,  # [rows, 2 * kv heads, head_dim], or None without side rows
     out_ptr,  # [rows, heads, head_dim]; with `stats_ptr`, [rows, heads, lanes, head_dim]
     stats_ptr,  # [rows, heads, lanes, 2] for a program a lane, else None
     head_starts_ptr,  # [kv heads + 1], each KV head's first query head
     positions_ptr,
+    forks_ptr,
+    paths_ptr,  # [rows, depth]
     row_starts_ptr,
     table_ptr,
     table_stride,
     page_stride,
+    depth,
     num_heads,
     group,  # The most query heads that share a KV head
-    window,
+    behind,
+    ahead,
+    first_key,
     scale,
     lanes: tl.constexpr,
     page_size: tl.constexpr,
@@ -123,16 +103,39 @@ def _attention_kernel(
     end_head = tl.load(head_starts_ptr + kv_head + 1)
     if tile * block_pairs >= num_rows * group:
         return
-    origin = tl.load(positions_ptr + first_row)
-    first = tl.maximum(origin + tile * block_pairs // group - window + 1, 0)
-    last = origin + tl.minimum(((tile + 1) * block_pairs - 1) // group, num_rows - 1)
-    if own_lane * block_keys > last:
-        return
 
     # A tile is a run of (row, query head) pairs that read the same KV head.
     pairs = tile * block_pairs + tl.arange(0, block_pairs)
     rows, heads = pairs // group, first_head + pairs % group
     is_pair = (rows < num_rows) & (heads < end_head)
+    top_row = tile * block_pairs // group
+    bottom_row = tl.minimum(((tile + 1) * block_pairs - 1) // group, num_rows - 1)
+    tree_tile, tree = None, None
+    if side_ptr is None:
+        origin = tl.load(positions_ptr + first_row)
+        positions, lowest, highest = origin + rows, origin + top_row, origin + bottom_row
+        last = tl.minimum(highest + ahead, origin + num_rows - 1)
+    else:
+        held = first_row + tl.minimum(rows, bottom_row)
+        positions, forks = tl.load(positions_ptr + held), tl.load(forks_ptr + held)
+        lowest, highest = tl.min(positions), tl.max(positions)
+        last = highest
+        tree_tile = (held, forks, first_row + top_row, first_row + bottom_row + 1)
+        side_keys_ptr, half = side_ptr + kv_head * head_dim, tl.num_programs(1) * head_dim
+        tree = (
+            positions_ptr,
+            forks_ptr,
+            paths_ptr,
+            depth,
+            side_keys_ptr,
+            side_keys_ptr + half,
+            2 * half,
+        )
+    if own_lane * block_keys > highest + ahead:
+        return
+
+    lows, highs = tl.maximum(positions - behind, first_key), tl.minimum(positions + ahead, last)
+    span = (tl.maximum(lowest - behind, first_key), last)
     index = (first_row + rows).to(tl.int64) * num_heads + heads
     channels = tl.arange(0, block_dim)[None, :]
     inside = is_pair[:, None] & (channels < head_dim)
@@ -143,24 +146,25 @@ def _attention_kernel(
 
     if stats_ptr is not None:
         peak, mass, total = _attend_lane(
-            own_lane, queries, origin + rows, (first, last), pages, scale, window, sizes
+            own_lane, queries, lows, highs, span, pages, scale, sizes, tree_tile, tree
         )
         index = index * lanes + own_lane
         tl.store(stats_ptr + 2 * index, peak, is_pair)
         tl.store(stats_ptr + 2 * index + 1, mass, is_pair)
     else:
-        peak, mass, total = _empty_softmax(block_pairs, block_dim)
+        peak, mass, total = empty_softmax(block_pairs, block_dim)
         for lane in range(tl.minimum(last // block_keys + 1, lanes)):
             lane_peak, lane_mass, lane_total = _attend_lane(
-                lane, queries, origin + rows, (first, last), pages, scale, window, sizes
+                lane, queries, lows, highs, span, pages, scale, sizes, tree_tile, tree
             )
-            peak, mass, total = _merge(peak, mass, total, lane_peak, lane_mass, lane_total)
-        total = _normalize(total, mass)
+            peak, mass, total = merge(peak, mass, total, lane_peak, lane_mass, lane_total)
+        total = normalize(total, mass)
     tl.store(out_ptr + index[:, None] * head_dim + channels, total, inside)
 
 
 @triton.jit(
-    do_not_specialize=["num_pairs", "num_heads"], do_not_specialize_on_alignment=["positions_ptr"]
+    do_not_specialize=["num_pairs", "num_heads", "ahead"],
+    do_not_specialize_on_alignment=["positions_ptr"],
 )
 def _merge_kernel(
     totals_ptr,  # [rows, heads, lanes, head_dim]
@@ -169,6 +173,7 @@ def _merge_kernel(
     positions_ptr,
     num_pairs,
     num_heads,
+    ahead,
     lanes: tl.constexpr,
     head_dim: tl.constexpr,
     block_dim: tl.constexpr,
@@ -179,19 +184,19 @@ def _merge_kernel(
     release_next(overlap)
     await_inputs(overlap)
     index = tl.program_id(0) * block_pairs + tl.arange(0, block_pairs)
-    positions = tl.load(positions_ptr + index // num_heads, index < num_pairs, -1)
+    reach = tl.load(positions_ptr + index // num_heads, index < num_pairs, -1 - ahead) + ahead
     channels = tl.arange(0, block_dim)[None, :]
     inside = (index < num_pairs)[:, None] & (channels < head_dim)
-    peak, mass, total = _empty_softmax(block_pairs, block_dim)
+    peak, mass, total = empty_softmax(block_pairs, block_dim)
     for lane in tl.static_range(lanes):
-        has_keys, part = lane * block_keys <= positions, index * lanes + lane
-        lane_peak = tl.load(stats_ptr + 2 * part, has_keys, _NO_PEAK)
+        has_keys, part = lane * block_keys <= reach, index * lanes + lane
+        lane_peak = tl.load(stats_ptr + 2 * part, has_keys, NO_PEAK)
         lane_mass = tl.load(stats_ptr + 2 * part + 1, has_keys, 0.0)
         lane_total = tl.load(
             totals_ptr + part[:, None] * head_dim + channels, has_keys[:, None] & inside, 0.0
         )
-        peak, mass, total = _merge(peak, mass, total, lane_peak, lane_mass, lane_total)
-    tl.store(out_ptr + index[:, None] * head_dim + channels, _normalize(total, mass), inside)
+        peak, mass, total = merge(peak, mass, total, lane_peak, lane_mass, lane_total)
+    tl.store(out_ptr + index[:, None] * head_dim + channels, normalize(total, mass), inside)
 
 
 @functools.cache
@@ -204,11 +209,15 @@ def _head_groups(kv_head_of: tuple[int, ...], device: torch.device) -> tuple[Ten
 
 def attention(qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSpec) -> Tensor:
     """See `Backend.attention`. Queries and softmax weights are rounded to the cache's type."""
+    spec.check_batch(batch)
     rows, heads, head_dim = len(qkv), spec.num_heads, spec.head_dim
     out = totals = qkv.new_empty((rows, heads * head_dim))
     if not rows:
         return out
-    queries = rotate_and_cache(qkv, cache, batch, spec)
+    queries, side = rotate_and_cache(qkv, cache, batch, spec)
+    if spec.only_caches:
+        return out
+    branches, (behind, ahead) = batch.branches, spec.reach
     head_starts, group = _head_groups(spec.kv_head_of, qkv.device)
     # Tiles set the order of a row's sums, so they follow only the cache's type and the head.
     block_dim = max(triton.next_power_of_2(head_dim), 16)
@@ -226,17 +235,23 @@ def attention(qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSp
         queries,
         cache.keys,
         cache.values,
+        side,
         totals,
         stats,
         head_starts,
         batch.positions,
+        branches.forks if branches else None,
+        branches.paths if branches else None,
         batch.row_starts,
         batch.page_table,
         batch.page_table.stride(0),
         cache.keys.stride(0),
+        branches.paths.stride(0) if branches else 0,
         heads,
         group,
-        spec.window or _NO_WINDOW,
+        behind,
+        ahead,
+        spec.first_key,
         spec.scale * math.log2(math.e),
         page_size=cache.page_size,
         block_pairs=block_pairs,
@@ -245,6 +260,6 @@ def attention(qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSp
     )
     if stats is not None:
         grid = (triton.cdiv(rows * heads, _MERGED_PAIRS),)
-        arguments = (totals, stats, out, batch.positions, rows * heads, heads)
+        arguments = (totals, stats, out, batch.positions, rows * heads, heads, ahead)
         launch(_merge_kernel, grid, *arguments, block_pairs=_MERGED_PAIRS, **sizes)
     return out

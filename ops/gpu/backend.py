@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from specstep.ops.backend import (
     AttentionSpec,
     Backend,
+    Branches,
     KvPages,
     PackedWeight,
     Quantization,
@@ -57,7 +59,15 @@ def _try_linear(
     return True
 
 
-def _try_attention(cache: KvPages, spec: AttentionSpec) -> bool:
+def _as_one_branch(batch: RaggedBatch) -> RaggedBatch:
+    """Makes side rows of all but the first row of a batch with one sequence."""
+    rows = len(batch.positions)
+    forks = batch.positions[1].repeat(rows)
+    paths = torch.arange(1, rows, dtype=torch.int32, device=forks.device).repeat(rows, 1)
+    return replace(batch, branches=Branches(forks, paths))
+
+
+def _try_attention(cache: KvPages, spec: AttentionSpec, has_side_rows: bool) -> bool:
     device, dtype, past = cache.keys.device, cache.keys.dtype, 70
     angles = _noise(past + max(_TRIAL_ROWS), spec.head_dim // 2)
     rotary = torch.cat((angles.cos(), angles.sin()), dim=1).to(device)
@@ -77,6 +87,12 @@ def _try_attention(cache: KvPages, spec: AttentionSpec) -> bool:
             for attend in (attention.attention, ReferenceBackend(device).attention)
         )
         assert_rows_close(actual, expected, dtype)
+        if has_side_rows:
+            pages = KvPages(keys.clone(), values.clone(), cache.page_size)
+            if not torch.equal(
+                attention.attention(qkv, pages, _as_one_branch(batch), spec), actual
+            ):
+                raise AssertionError("side rows lack the bits of a chain")
     return True
 
 
@@ -137,9 +153,9 @@ class TritonBackend(Backend):
         self, qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSpec
     ) -> Tensor:
         """See `Backend.attention`."""
-        if spec.first_key or spec.only_caches or not spec.is_causal or batch.branches:
-            raise NotImplementedError("Triton lacks first_key, is_causal, only_caches, side rows")
+        has_side_rows = batch.branches is not None
         kind = (cache.keys.dtype, cache.page_size, spec.head_dim, not spec.q_norm, not spec.k_norm)
-        if self._works("attention", kind, functools.partial(_try_attention, cache, spec)):
+        trial = functools.partial(_try_attention, cache, spec, has_side_rows)
+        if self._works("attention", (*kind, has_side_rows), trial):
             return attention.attention(qkv, cache, batch, spec)
         return self._reference.attention(qkv, cache, batch, spec)

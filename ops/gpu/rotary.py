@@ -42,17 +42,19 @@ def _store_halves(ptrs, low, high, mask, half: tl.constexpr):
 
 @triton.jit(
     do_not_specialize=["num_sequences", "table_stride", "num_heads", "num_kv_heads"],
-    do_not_specialize_on_alignment=["positions_ptr", "row_starts_ptr", "table_ptr"],
+    do_not_specialize_on_alignment=["positions_ptr", "forks_ptr", "row_starts_ptr", "table_ptr"],
 )
 def _rotary_kernel(
     qkv_ptr,  # [rows, heads + 2 * kv heads, head_dim] float32
     queries_ptr,  # [rows, heads, head_dim]
     keys_ptr,  # [pages, kv heads, page_size, head_dim]
     values_ptr,
+    side_ptr,  # [rows, 2 * kv heads, head_dim], or None without side rows
     rotary_ptr,  # [max positions, head_dim]
     q_gain_ptr,  # [head_dim], or None
     k_gain_ptr,
     positions_ptr,
+    forks_ptr,
     row_starts_ptr,
     table_ptr,
     q_eps,
@@ -82,7 +84,13 @@ def _rotary_kernel(
     if sequence == num_sequences:
         return
 
-    page = tl.load(table_ptr + sequence * table_stride + position // page_size)
+    page_ptr, cacheable = table_ptr + sequence * table_stride + position // page_size, inside
+    if side_ptr is not None:
+        is_cached = tl.load(forks_ptr + row) > position
+        page = tl.load(page_ptr, is_cached, 0)
+        cacheable = inside & (heads < tl.where(is_cached, all_heads, 0))
+    else:
+        page = tl.load(page_ptr)
     cos = tl.load(rotary_ptr + position * (2 * half) + channels, channels < half, 0.0)
     sin = tl.load(rotary_ptr + position * (2 * half) + half + channels, channels < half, 0.0)
     is_query, is_value = heads < num_heads, heads >= num_heads + num_kv_heads
@@ -90,27 +98,36 @@ def _rotary_kernel(
     kv_heads = (heads - num_heads) - tl.where(is_value, num_kv_heads, 0)
     slot = (kv_heads * page_size + position % page_size) * (2 * half)
     cached = page.to(tl.int64) * page_stride + slot + channels
-    _store_halves(values_ptr + cached, low, high, inside & is_value, half)
+    _store_halves(values_ptr + cached, low, high, cacheable & is_value, half)
 
     if q_gain_ptr is not None:
         low, high = _norm(low, high, is_query, q_gain_ptr, q_eps, channels, half)
     if k_gain_ptr is not None:
         low, high = _norm(low, high, is_key, k_gain_ptr, k_eps, channels, half)
+    plain_low, plain_high = low, high
     low, high = low * cos - high * sin, high * cos + low * sin
-    _store_halves(keys_ptr + cached, low, high, inside & is_key, half)
+    _store_halves(keys_ptr + cached, low, high, cacheable & is_key, half)
+    if side_ptr is not None:
+        side = (row.to(tl.int64) * 2 * num_kv_heads + heads - num_heads) * (2 * half) + channels
+        _store_halves(side_ptr + side, low, high, inside & is_key, half)
+        _store_halves(side_ptr + side, plain_low, plain_high, inside & is_value, half)
     queries = queries_ptr + (row.to(tl.int64) * num_heads + heads) * (2 * half) + channels
     _store_halves(queries, low, high, inside & is_query, half)
 
 
 def rotate_and_cache(
     qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSpec
-) -> Tensor:
+) -> tuple[Tensor, Tensor | None]:
     """Does the first half of `Backend.attention`.
 
     Returns:
-        `[rows, heads, head_dim]` rotated queries, in the cache's type.
+        `[rows, heads, head_dim]` rotated queries and, if the batch has side rows, every row's
+        `[rows, 2 * kv heads, head_dim]` keys and then values. Both have the cache's type.
     """
     queries = cache.keys.new_empty((len(qkv), spec.num_heads, spec.head_dim))
+    side = None
+    if batch.branches is not None:
+        side = cache.keys.new_empty((len(qkv), 2 * spec.num_kv_heads, spec.head_dim))
     launch(
         _rotary_kernel,
         (len(qkv), triton.cdiv(qkv.shape[1] // spec.head_dim, _HEADS_PER_PROGRAM)),
@@ -118,10 +135,12 @@ def rotate_and_cache(
         queries,
         cache.keys,
         cache.values,
+        side,
         aligned(spec.rotary),
         aligned(spec.q_norm.weight) if spec.q_norm else None,
         aligned(spec.k_norm.weight) if spec.k_norm else None,
         batch.positions,
+        batch.branches.forks if batch.branches else None,
         batch.row_starts,
         batch.page_table,
         spec.q_norm.eps if spec.q_norm else 0.0,
@@ -136,4 +155,4 @@ def rotate_and_cache(
         block_half=triton.next_power_of_2(spec.head_dim // 2),
         block_heads=_HEADS_PER_PROGRAM,
     )
-    return queries
+    return queries, side

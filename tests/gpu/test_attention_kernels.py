@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
@@ -10,6 +11,7 @@ from specstep.ops.gpu import attention
 from specstep.ops.gpu import backend as triton_backend
 from specstep.ops.gpu.backend import TritonBackend, assert_rows_close
 from specstep.ops.reference import ReferenceBackend
+from support.trees import as_chain, tree_batch
 from support.triton_device import DEVICE, ON_GPU, gpu_or_interpreter
 
 pytestmark = [*gpu_or_interpreter, pytest.mark.filterwarnings("error:specstep")]
@@ -112,6 +114,56 @@ def test_a_row_has_the_same_bits_for_any_chunks_neighbours_and_page_size(dtype, 
         start += count
 
     assert torch.equal(torch.cat(pieces), whole)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "window", "start", "side"),
+    [
+        (torch.float16, None, 61, [(62, -1), (63, 0), (64, 1), (64, -1), (3, -1)]),
+        (torch.float32, 2, 64, [(31, -1), (32, 0), (33, 1), (64, -1)]),
+        (torch.float32, None, 50, [(64, -1), (30, -1), (31, 1), (32, 2), (65, 0), (31, 1)]),
+    ],
+    ids=["a program a lane", "side rows alone", "lanes in turn"],
+)
+def test_a_side_row_has_the_bits_of_a_cached_row_and_leaves_no_trace(
+    dtype, window, start, side, monkeypatch
+):
+    if start == 50:
+        monkeypatch.setattr(attention, "_FULL_GRID", 0)
+    spec = make_spec(head_dim=24, window=window, normed=True)
+    rows, side_qkv = make_rows(spec, 64), make_rows(spec, len(side))
+    tree, plain = Layer(spec, dtype), Layer(replace(spec, only_caches=True), dtype)
+    plain.run((0, rows[:start]))
+    tree.memory.copy_(plain.memory)
+    batch = tree_batch(start, 64 - start, side, plain.table[0, :4])
+
+    found = tree.backend.attention(torch.cat((rows[start:], side_qkv)), tree.cache, batch, spec)
+
+    plain.spec = spec
+    expected = [*plain.run((start, rows[start:]))]
+    assert torch.equal(tree.memory.view(torch.int16), plain.memory.view(torch.int16))
+    for node, (position, _) in enumerate(side):
+        plain.memory.copy_(tree.memory)
+        first = int(batch.branches.forks[64 - start + node])
+        chain = as_chain(rows, side, side_qkv, node)
+        expected.append(plain.run((first, chain[first:]))[0][position - first :])
+    assert torch.equal(found, torch.cat(expected))
+
+
+@pytest.mark.parametrize(
+    ("is_causal", "window", "count"), [(True, None, 3), (False, None, 5), (False, 2, 12)]
+)
+def test_the_options_for_heads_equal_the_reference(is_causal, window, count):
+    spec = replace(make_spec((0, 0), 8, window), first_key=17, is_causal=is_causal)
+    context, block = (17, make_rows(spec, 13)), (30, make_rows(spec, count))
+    outputs = []
+    for backend in (None, ReferenceBackend(DEVICE)):
+        layer = Layer(replace(spec, only_caches=True), torch.float32, backend=backend)
+        layer.run(context)
+        layer.spec = spec
+        outputs.append(torch.cat(layer.run(block, (17, context[1][:2]))))
+
+    assert_rows_close(*outputs, torch.float32)
 
 
 @pytest.mark.filterwarnings("ignore:.* encountered in")  # The interpreter, on padding rows.

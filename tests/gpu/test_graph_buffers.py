@@ -7,6 +7,7 @@ from specstep.core.feed import Feed
 from specstep.models.graphs import Bucket, GraphedDecoder
 from support.checkpoints import tiny_checkpoint
 from support.native import assert_same_logits, native_engine, random_tokens
+from support.trees import tree_feed
 
 
 def record_on_cpu(run):
@@ -54,6 +55,14 @@ def test_padded_passes_give_the_same_logits_and_never_overwrite_earlier_ones(mod
         Bucket(8, 1, 16),
         Bucket(16, 2, 16),
     }
+
+
+def test_a_pass_with_side_drafts_runs_outside_the_graphs(model):
+    feed = tree_feed(0, [5, 6], [1, 2, 3], [-1, -1, 1])
+    plain, graphed = native_engine(model), graphed_engine(model)
+
+    assert_same_logits(plain, graphed.forward([feed]), plain.forward([feed]))
+    assert not graphed.run_decoder.replays
 
 
 def test_padding_writes_to_no_page(model):

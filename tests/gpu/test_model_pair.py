@@ -11,6 +11,7 @@ from specstep.models.loading import EngineOptions, random_engine
 from specstep.ops.gpu.backend import assert_rows_close
 from support.checkpoints import perturbed_checkpoint, table_checkpoint, tiny_checkpoint
 from support.native import fresh_logits, native_engine, on_thread_ranks, random_tokens
+from support.trees import lineage, tree_feed
 from support.triton_device import DEVICE, ON_GPU, gpu_or_interpreter
 
 pytestmark = [*gpu_or_interpreter, pytest.mark.filterwarnings("error:specstep")]
@@ -68,6 +69,18 @@ def test_speculation_gives_the_text_of_plain_decoding(pair, options):
     assert [request.tokens for request in speculative] == [request.tokens for request in plain]
     assert sum(request.speculation.accepted for request in speculative) > 0
     assert target.decoder.backend.name == draft.decoder.backend.name == "triton"
+
+
+def test_a_tree_gets_the_logits_of_its_chains(pair):
+    engine, parents = load(pair[0]), [-1, -1, 1]
+    prompts, drafts = [[4, 5], [6]], [7, 8, 9]
+
+    found = engine.forward([tree_feed(i, each, drafts, parents) for i, each in enumerate(prompts)])
+
+    for logits, prompt in zip(found.chunk(2), prompts, strict=True):
+        chain = prompt + [drafts[node] for node in lineage(parents, 2)]
+        assert torch.equal(logits[2:], fresh_logits(engine, chain, 2))
+    assert engine.decoder.backend.name == "triton"
 
 
 @pytest.mark.gpu

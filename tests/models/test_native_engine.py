@@ -12,6 +12,7 @@ from specstep.models.batching import Span, copy_together, flatten_spans, group_s
 from specstep.models.engine import BoundedCache
 from support.checkpoints import tiny_checkpoint
 from support.native import assert_same_logits, fresh_logits, native_engine, random_tokens
+from support.trees import lineage, random_parents, tree_feed
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +68,51 @@ def test_side_drafts_get_the_logits_of_their_own_sequences(model, max_rows, quan
         ]
     assert_same_logits(engine, engine.forward(feeds), torch.cat(expected))
     assert [engine.num_cached(i) for i in range(3)] == [9, 10, 11]
+
+
+@pytest.mark.parametrize("config", [{}, {"family": "mistral", "sliding_window": 3}])
+def test_each_node_of_a_random_tree_gets_the_logits_of_its_chain(tmp_path, config):
+    model, rng = tiny_checkpoint(tmp_path, **config), random.Random(0)
+    plain = native_engine(model)
+    for page_size, max_rows in ((4, 7), (16, 512)):
+        engine = native_engine(model, page_size=page_size)
+        engine.max_rows = max_rows
+        feeds, expected = [], []
+        for i, size in enumerate((16, 6, 64)):
+            tokens, drafts = random_tokens(rng.randrange(1, 35), i), random_tokens(size, size)
+            parents = random_parents(rng, rng.randrange(1, 6), size)
+            feeds.append(tree_feed(i, tokens, drafts, parents))
+            chains = ([drafts[n] for n in lineage(parents, node)] for node in range(-1, size))
+            expected += [fresh_logits(plain, tokens + chain, 1) for chain in chains]
+        assert_same_logits(engine, engine.forward(feeds), torch.cat(expected))
+
+
+@pytest.mark.parametrize("cached_drafts", [1, 2])
+def test_side_drafts_run_again_beside_a_chain_that_is_cached(model, cached_drafts):
+    engine, tokens, drafts, parents = (
+        native_engine(model),
+        [5, 6],
+        [1, 2, 3, 4, 7],
+        [-1, 0, -1, 2, 1],
+    )
+    first = engine.forward([tree_feed(0, tokens, drafts, parents)])
+    engine.cache.truncate(0, len(tokens) + cached_drafts)
+    again = engine.forward([tree_feed(0, tokens, drafts, parents, num_logits=5 - cached_drafts)])
+    assert_same_logits(engine, again, first[1 + cached_drafts :])
+
+
+def test_a_side_draft_beyond_the_longest_sequence_is_refused(model):
+    engine = native_engine(model)
+    tokens = random_tokens(engine.max_seq_len - 1)
+    with pytest.raises(RequestError, match=f"position {engine.max_seq_len}"):
+        engine.forward([tree_feed(0, tokens, [1, 2, 3], [-1, -1, 1])])
+
+
+@pytest.mark.parametrize("side_rows", [[(4, 0, -1)], [(1, 0, 0)], [(1, 0, -1), (3, 0, 0)]])
+def test_a_side_row_must_follow_its_parent(side_rows):
+    span = Span(1, [5, 6], None, 0, array("i", [0]), side_rows)
+    with pytest.raises(ValueError, match="cannot have the parent"):
+        flatten_spans([span], 256, torch.device("cpu"))
 
 
 def test_a_kept_side_draft_leaves_no_refused_draft_in_the_cache(model):

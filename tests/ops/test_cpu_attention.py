@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
@@ -9,6 +10,7 @@ from specstep.ops.backend import AttentionSpec, Branches, KvPages, RaggedBatch, 
 from specstep.ops.cpu import CpuBackend
 from specstep.ops.reference import ReferenceBackend
 from support.cpu_paths import NATIVE_PATHS, X86_PATHS, threads
+from support.trees import as_chain, tree_batch
 
 MAX_POSITIONS = 160
 CASES = {
@@ -106,30 +108,80 @@ def test_bits_do_not_depend_on_chunks_pages_threads_or_neighbours(backend, case)
 
 
 @every_case
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("page_size", [5, 16])
+@pytest.mark.parametrize(
+    ("dtype", "page_size", "start"),
+    [(torch.float32, 5, 70), (torch.float16, 16, 70), (torch.bfloat16, 16, 85)],
+    ids=["odd pages", "in place", "side rows alone"],
+)
 def test_a_side_row_has_the_bits_of_a_cached_row_and_leaves_no_trace(
-    backend, case, dtype, page_size
+    backend, case, dtype, page_size, start
 ):
-    spec = make_spec(**CASES[case])
-    rows, places = random_rows(spec, 90), [80, 64, 64, 84, 0, 79, 15, 70]
-    side = random_rows(spec, len(places))
-    branches = Branches(ints([*range(71, 86), *places]), ints(range(23))[:, None])
-    batch = RaggedBatch(ints([*range(70, 85), *places]), ints([0, 23]), ints([[0]]), 23, branches)
+    spec, rng = make_spec(**CASES[case]), random.Random(0)
+    side = [(position, -1) for position in (80, 64, 64, 85, 0, 79, 15, 62)]
+    side += [(63, 7), *((64 + step, 8 + step) for step in range(4))]
+    for _ in range(12):
+        parent = rng.randrange(len(side))
+        side.append((side[parent][0] + 1, parent))
+    rows, side_qkv = random_rows(spec, 90), random_rows(spec, len(side))
 
     def run(backend):
         cache = Cache(backend, spec, dtype, page_size)
-        cache.feed_in_chunks(rows[:70])
-        mixed = replace(batch, page_table=cache.table[:1])
-        out = backend.attention(torch.cat([rows[70:85], side]), cache.pages, mixed, spec)
-        return torch.cat([out[:15], *cache.feed((85, rows[85:])), out[15:]])
+        cache.feed_in_chunks(rows[:start])
+        batch = tree_batch(start, 85 - start, side, cache.table[0, : -(-85 // page_size)])
+        out = backend.attention(torch.cat([rows[start:85], side_qkv]), cache.pages, batch, spec)
+        return torch.cat([out[: 85 - start], *cache.feed((85, rows[85:])), out[85 - start :]])
 
     plain = Cache(backend, spec, dtype)
-    expected = [plain.feed_in_chunks(rows)[70:]]
-    for place, row in zip(places, side, strict=True):
-        expected.append(plain.feed_in_chunks(torch.cat([rows[:place], row[None]]))[-1:])
+    expected = [plain.feed_in_chunks(rows)[start:]]
+    for node in range(len(side)):
+        expected.append(plain.feed_in_chunks(as_chain(rows, side, side_qkv, node))[-1:])
     assert torch.equal(run(backend), torch.cat(expected))
-    assert_close(run(ReferenceBackend()), torch.cat(expected), atol=2e-3, rtol=0)
+    with threads(3):
+        assert torch.equal(run(backend), torch.cat(expected))
+    tolerance = 1e-2 if dtype == torch.bfloat16 else 2e-3
+    assert_close(run(ReferenceBackend()), torch.cat(expected), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("path", [*NATIVE_PATHS, "reference"])
+@pytest.mark.parametrize(
+    ("first_key", "is_causal", "window"),
+    [(1, True, None), (19, True, 30), (0, False, None), (1, False, 3)],
+)
+def test_rows_see_exactly_the_positions_that_the_spec_names(path, first_key, is_causal, window):
+    backend = ReferenceBackend() if path == "reference" else CpuBackend(path)
+    spec = replace(make_spec((0, 0, 0), 64, window), first_key=first_key, is_causal=is_causal)
+    # With equal scores and one-hot values, an output shows which positions were seen.
+    rows = torch.cat([torch.zeros(60, 4 * 64), torch.eye(60, 64)], dim=1)
+    cache = Cache(backend, replace(spec, only_caches=True))
+    cache.feed((first_key, rows[first_key:40]), (first_key, rows[first_key:40]))
+    cache.spec = spec
+
+    outputs = cache.feed((40, rows[40:]), (40, rows[40:43]))
+
+    for found, end in zip(outputs, (60, 43), strict=True):
+        keys, age = torch.arange(64), torch.arange(40, end)[:, None] - torch.arange(64)
+        near = (age >= 0) & (age < (window or 64)) if is_causal else age.abs() <= (window or 64)
+        seen = near & (keys >= first_key) & (keys < end)
+        assert_close(found, (seen / seen.sum(1, keepdim=True)).repeat(1, 3))
+
+
+@every_case
+def test_only_caching_leaves_the_cache_that_attending_does(backend, case):
+    spec = make_spec(**CASES[case])
+    rows, cache = random_rows(spec, 70), Cache(backend, replace(spec, only_caches=True))
+    with threads(3):
+        cache.feed_in_chunks(rows[:60])
+    cache.spec = spec
+    assert torch.equal(*cache.feed((60, rows[60:])), Cache(backend, spec).feed_in_chunks(rows)[60:])
+
+
+@pytest.mark.parametrize("make_backend", [CpuBackend, ReferenceBackend])
+def test_side_rows_need_causal_attention(make_backend):
+    spec = replace(make_spec((0,), 2), is_causal=False)
+    cache = Cache(make_backend(), spec)
+    batch = tree_batch(0, 1, [(0, -1)], cache.table[0])
+    with pytest.raises(ValueError, match="is_causal=False"):
+        cache.backend.attention(random_rows(spec, 2), cache.pages, batch, spec)
 
 
 def test_a_head_has_the_same_bits_on_any_rank(backend):
@@ -200,6 +252,12 @@ def test_padding_rows_touch_no_page(backend):
         ({"head_dim": 3}, "even"),
         ({"window": 0}, "window"),
         ({"rotary": torch.ones(160, 4)}, "rotary must be"),
+        ({"first_key": 1}, "below first_key"),
+        ({"branches": Branches(ints([1, 1]), ints([[0], [2]]))}, "fork and path"),
+        ({"branches": Branches(ints([1, 0]), ints([[0], [1]]))}, "fork and path"),
+        ({"branches": Branches(ints([1, 0]), ints([[0, 0], [0, 1]]))}, "fork and path"),
+        ({"branches": Branches(ints([9, 2]), ints([[0], [0]]))}, "fork and path"),
+        ({"branches": Branches(ints([1]), ints([[0], [1]]))}, "forks must be"),
         ({"q_norm": RmsNorm(torch.ones(3), 0.0)}, "norm of 3"),
     ],
 )

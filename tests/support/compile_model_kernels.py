@@ -9,7 +9,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from specstep.ops.backend import AttentionSpec, KvPages, RaggedBatch, RmsNorm
+from specstep.ops.backend import AttentionSpec, Branches, KvPages, RaggedBatch, RmsNorm
 from specstep.ops.gpu import attention, launching, linear
 
 
@@ -51,8 +51,9 @@ def launch_every_kernel():
     cache = KvPages(*torch.ones(2, 1, 1, 16 * 128, dtype=torch.bfloat16), 16)
     for rows in (1, 512):
         numbers = torch.zeros(rows, dtype=torch.int32)
-        batch = RaggedBatch(numbers, numbers, numbers[None], rows)
-        attention.attention(torch.ones(rows, 4 * 128), cache, batch, spec)
+        for branches in (None, Branches(numbers, numbers[:, None])):
+            batch = RaggedBatch(numbers, numbers, numbers[None], rows, branches)
+            attention.attention(torch.ones(rows, 4 * 128), cache, batch, spec)
 
 
 if __name__ == "__main__":

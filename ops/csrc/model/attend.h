@@ -13,9 +13,53 @@ constexpr int kSpanBlocks = 4, kSpan = kSpanBlocks * kBlock;
 struct Query {
   const float* channels;  // Rotated and scaled.
   float* out;
-  Range keys;  // Neither end ever decreases along a group, nor does that of the cached ones.
-  // A side row's last key and value, which take the place of those in the cache.
-  const float *own_key = nullptr, *own_value = nullptr;
+  Range keys;
+  // The keys from `fork` on are not the cache's, but those of the side rows that `path` lists.
+  int64_t fork;
+  const int32_t* path;
+};
+
+// One KV head's keys and values in the rows of the pass, rounded as the cache would round them.
+struct SideRows {
+  const float *keys, *values;
+  int64_t stride;
+};
+
+// Scores queries against the keys of side rows, several at once to hide each sum's latency. A sum
+// goes in the order of a lane of `Product`, so that the bits are those of a cached key.
+class SideScorer {
+  static constexpr int kPairs = 6;
+
+ public:
+  explicit SideScorer(int64_t head_dim) : head_dim_(head_dim) {}
+
+  // `*score` is written by the next `finish` at the latest.
+  void add(const float* query, const float* key, float* score) {
+    pairs_[count_++] = {query, key, score};
+    if (count_ == kPairs) finish();
+  }
+
+  void finish() {
+    if (!count_) return;
+    std::fill(pairs_ + count_, pairs_ + kPairs, pairs_[0]);
+    Floats sums[kPairs] = {};
+    for (int64_t d = 0; d < head_dim_; ++d) {
+      UNROLL for (int i = 0; i < kPairs; ++i) {
+        add_product(sums[i], splat(pairs_[i].key[d]), splat(pairs_[i].query[d]));
+      }
+    }
+    UNROLL for (int i = 0; i < kPairs; ++i) *pairs_[i].score = sums[i][0];
+    count_ = 0;
+  }
+
+ private:
+  struct Pair {
+    const float *query, *key;
+    float* score;
+  };
+
+  Pair pairs_[kPairs];
+  int64_t head_dim_, count_ = 0;
 };
 
 struct Prefetcher {
@@ -101,19 +145,29 @@ class Group {
   static constexpr int kTileWidth = kTileVectors * kLanes;
 
  public:
-  Group(const History<T>& history, const Query* queries, int64_t count, int64_t head_dim)
-      : queries_(queries),
+  Group(const History<T>& history, SideRows side, const Query* queries, int64_t count,
+        int64_t head_dim)
+      : side_(side),
+        queries_(queries),
         count_(count),
         head_dim_(head_dim),
         value_stride_(history.value_stride()),
         width_(round_up(head_dim, kTileWidth)),
-        origin_(queries[0].keys.begin / kBlock * kBlock),
-        block_count_(ceil_div(queries[count - 1].keys.end - origin_, kBlock)),
-        score_stride_(round_up(block_count_ * kBlock, kSpan) + kBlock),
         tiles_({0, count}, kTileQueries) {
     static thread_local Scratch floats, blocks;
+    Range cached = {queries[0].keys.begin, 0};
+    int64_t end = 0;
+    for (const Query* query = queries; query < queries + count; ++query) {
+      cached.begin = std::min(cached.begin, query->keys.begin);
+      if (query->fork > query->keys.begin) cached.end = std::max(cached.end, query->fork);
+      end = std::max(end, query->keys.end);
+    }
+    origin_ = cached.begin / kBlock * kBlock;
+    block_count_ = cached.empty() ? 0 : ceil_div(cached.end - origin_, kBlock);
+    score_stride_ = round_up(end - origin_, kSpan) + kBlock;
     blocks_ = blocks.get<Block<T>>(block_count_);
-    history.list_blocks({queries[0].keys.begin, queries[count - 1].keys.end}, blocks_);
+    if (block_count_) history.list_blocks(cached, blocks_);
+    for (int64_t t = 0; t < tiles_.count(); ++t) reaches_[t] = find_reach(tiles_[t]);
     channels_ = floats.get<float>(count * (2 * width_ + score_stride_));
     sums_ = channels_ + count * width_;
     scores_ = sums_ + count * width_;
@@ -124,9 +178,9 @@ class Group {
       std::copy_n(queries_[q].channels, head_dim_, channels_ + q * width_);
     }
     for (int64_t first = 0; first < block_count_; first += kSpanBlocks) score_span(first);
+    score_side_keys();
     float totals[kGroupQueries];
     for (int64_t q = 0; q < count_; ++q) {
-      if (queries_[q].own_key) last_score(q) = score_own_key(q);
       totals[q] = exponentiate(scores_ + q * score_stride_, keys_of(q));
     }
     std::fill_n(sums_, count_ * width_, 0.0f);
@@ -135,30 +189,55 @@ class Group {
       add_values(b);
     }
     for (int64_t q = 0; q < count_; ++q) {
-      const float* own = queries_[q].own_value;
+      const Query& query = queries_[q];
+      const float* weights = side_scores(q);
       for (int64_t d = 0; d < head_dim_; d += kLanes) {
         Floats sum = load(sums_ + q * width_ + d);
-        if (own) add_product(sum, load_some(own + d, head_dim_ - d), splat(last_score(q)));
-        store_some(queries_[q].out + d, sum / totals[q], head_dim_ - d);
+        for (int64_t i = 0; i < query.keys.end - query.fork; ++i) {
+          const float* value = side_.values + query.path[i] * side_.stride;
+          add_product(sum, load_some(value + d, head_dim_ - d), splat(weights[i]));
+        }
+        store_some(query.out + d, sum / totals[q], head_dim_ - d);
       }
     }
   }
 
  private:
+  // The cached keys that some query of a tile sees, and those that all of them see.
+  struct Reach {
+    Range some, all;
+  };
+
   // From here on, positions count from the first block.
   Range keys_of(int64_t q) const {
     return {queries_[q].keys.begin - origin_, queries_[q].keys.end - origin_};
   }
 
-  float& last_score(int64_t q) const { return scores_[q * score_stride_ + keys_of(q).end - 1]; }
+  Range cached_keys_of(int64_t q) const { return {keys_of(q).begin, queries_[q].fork - origin_}; }
 
-  // In the order of a lane of `Product`, so that the bits are those of a cached key.
-  float score_own_key(int64_t q) const {
-    Floats sum = {};
-    for (int64_t d = 0; d < head_dim_; ++d) {
-      add_product(sum, splat(queries_[q].own_key[d]), splat(queries_[q].channels[d]));
+  Reach find_reach(Range tile) const {
+    Range some = cached_keys_of(tile.begin), all = some;
+    for (int64_t q = tile.begin + 1; q < tile.end; ++q) {
+      const Range keys = cached_keys_of(q);
+      some = {std::min(some.begin, keys.begin), std::max(some.end, keys.end)};
+      all = {std::max(all.begin, keys.begin), std::min(all.end, keys.end)};
     }
-    return sum[0];
+    return {some, {all.begin, std::max(all.begin, all.end)}};
+  }
+
+  float* side_scores(int64_t q) const {
+    return scores_ + q * score_stride_ + cached_keys_of(q).end;
+  }
+
+  void score_side_keys() {
+    SideScorer scorer(head_dim_);
+    for (int64_t q = 0; q < count_; ++q) {
+      const Query& query = queries_[q];
+      for (int64_t i = 0; i < query.keys.end - query.fork; ++i) {
+        scorer.add(query.channels, side_.keys + query.path[i] * side_.stride, side_scores(q) + i);
+      }
+    }
+    scorer.finish();
   }
 
   // Past the end the last block stands in, and its scores are never read.
@@ -198,31 +277,32 @@ class Group {
       for (int v = 0; v < kTileVectors; ++v) {
         product.right[v] = blocks_[b].values + std::min(d + v * kLanes, value_stride_ - kLanes);
       }
-      for (int64_t t = 0; t < tiles_.count(); ++t) add_tile(product, tiles_[t], b * kBlock);
+      for (int64_t t = 0; t < tiles_.count(); ++t) add_tile(product, t, b * kBlock);
     }
   }
 
   // A value that a query must not see may be NaN, so a weight of zero would not hide it. The
   // slots that the whole tile sees go together, and those before and after query by query.
-  void add_tile(const Product<T>& product, Range tile, int64_t start) {
-    const auto slots_of = [&](int64_t q) {
-      const int64_t end = keys_of(q).end - (queries_[q].own_key != nullptr);
-      return Range{keys_of(q).begin - start, end - start}.overlap({0, kBlock});
+  void add_tile(const Product<T>& product, int64_t t, int64_t start) {
+    const auto slots_of = [&](Range keys) {
+      return Range{std::clamp<int64_t>(keys.begin - start, 0, kBlock),
+                   std::clamp<int64_t>(keys.end - start, 0, kBlock)};
     };
-    const Range first = slots_of(tile.begin), last = slots_of(tile.end - 1);
-    const Range shared = {last.begin, std::max(last.begin, first.end)};
-    for (int64_t q = tile.begin; first.begin < shared.begin && q < tile.end; ++q) {
-      product.run({q, q + 1}, slots_of(q).overlap({0, shared.begin}), ahead_);
+    const Range tile = tiles_[t], some = slots_of(reaches_[t].some), all = slots_of(reaches_[t].all);
+    for (int64_t q = tile.begin; some.begin < all.begin && q < tile.end; ++q) {
+      product.run({q, q + 1}, slots_of(cached_keys_of(q)).overlap({0, all.begin}), ahead_);
     }
-    product.run(tile, shared, ahead_);
-    for (int64_t q = tile.begin; last.end > shared.end && q < tile.end; ++q) {
-      product.run({q, q + 1}, slots_of(q).overlap({shared.end, kBlock}), ahead_);
+    product.run(tile, all, ahead_);
+    for (int64_t q = tile.begin; some.end > all.end && q < tile.end; ++q) {
+      product.run({q, q + 1}, slots_of(cached_keys_of(q)).overlap({all.end, kBlock}), ahead_);
     }
   }
 
+  SideRows side_;
   const Query* queries_;
   int64_t count_, head_dim_, value_stride_, width_, origin_, block_count_, score_stride_;
   EvenSplit tiles_;
+  Reach reaches_[kGroupQueries / kTileQueries];
   Block<T>* blocks_;
   float *channels_, *sums_, *scores_;  // One row for each query.
   Prefetcher ahead_;

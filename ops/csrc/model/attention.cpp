@@ -4,17 +4,42 @@
 
 namespace {
 
+// Whether a side row's path holds rows of `side`, one at each position from its fork to its own.
+bool has_whole_path(const Batch& batch, int64_t row, Range side) {
+  const int64_t fork = fork_of(batch, row), last = batch.positions[row] - fork;
+  if (fork < 0 || last < 0 || last >= batch.path_width) return false;
+  const int32_t* path = path_of(batch, row);
+  for (int64_t i = 0; i < last; ++i) {
+    if (path[i] < side.begin || path[i] >= side.end) return false;
+    if (batch.positions[path[i]] != fork + i) return false;
+  }
+  return path[last] == row;
+}
+
 Fault check_sequence(const AttentionCall& call, int64_t sequence) {
   const Batch& batch = call.batch;
   const Range rows = rows_of(batch, sequence);
   if (rows.begin < 0 || rows.size() < 0 || rows.end > batch.rows) return kRowStarts;
   if (rows.empty()) return kNone;
-  const int64_t end = batch.positions[rows.begin] + cached_rows_of(batch, sequence).size();
+  const Range chain = cached_rows_of(batch, sequence);
+  int64_t cached = 0;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    if (batch.positions[row] < 0 || batch.positions[row] >= end) return kPositions;
+    const int64_t position = batch.positions[row], fork = fork_of(batch, row);
+    if (position < 0) return kPositions;
+    if (position < call.spec.first_key) return kBeforeFirstKey;
+    if (row < chain.end) {
+      if (row > rows.begin && position != cached) return kPositions;
+      if (fork != position + 1) return kBranches;
+    } else if (!has_whole_path(batch, row, {chain.end, rows.end})) {
+      return kBranches;
+    } else if (!chain.empty() && fork > cached) {
+      return kBranches;
+    }
+    if (position >= call.spec.max_positions) return kPastRotary;
+    cached = std::max(cached, fork);
   }
-  if (end > call.spec.max_positions) return kPastRotary;
-  const int64_t used = ceil_div(end, call.pages.page_size);
+  if (batch.forks && call.spec.ahead) return kSideRowsNotCausal;
+  const int64_t used = ceil_div(cached, call.pages.page_size);
   if (used > batch.table_width) return kPastTable;
   const int32_t* table = pages_of(batch, sequence);
   const auto is_bad = [&](int32_t page) { return page < 0 || page >= call.pages.count; };
@@ -37,6 +62,10 @@ void list_tasks(const AttentionCall& call, std::vector<Task>& tasks) {
   for (int64_t sequence = 0; sequence < call.batch.sequences; ++sequence) {
     for (int64_t kv_head = 0; kv_head < call.spec.kv_heads; ++kv_head) {
       const int64_t rows = rows_of(call.batch, sequence).size();
+      if (call.spec.only_caches) {
+        if (rows) tasks.push_back({sequence, kv_head, {0, 0}, true});
+        continue;
+      }
       const EvenSplit groups({0, rows * heads_of(call.spec, kv_head).size()}, kGroupQueries);
       // The last queries see the most keys, and long tasks are best started first.
       for (int64_t g = groups.count() - 1; g >= 0; --g) {
@@ -92,25 +121,24 @@ template <class T>
 void attend(const AttentionCall& call, const Task& task) {
   const Spec& spec = call.spec;
   const Range heads = heads_of(spec, task.kv_head);
-  const int64_t first_side_row = cached_rows_of(call.batch, task.sequence).end;
   Query queries[kGroupQueries];
   for (int64_t q = task.queries.begin; q < task.queries.end; ++q) {
     const int64_t row = call.batch.row_starts[task.sequence] + q / heads.size();
     const int64_t head = heads.begin + q % heads.size();
     norm_and_rotate(call, row, head_at(call, row, head), spec.q_norm, spec.scale);
     float* out = call.out + (row * spec.heads + head) * spec.head_dim;
-    Query* query = queries + (q - task.queries.begin);
-    *query = {head_at(call, row, head), out, keys_seen_by(call, row)};
-    if (row < first_side_row) continue;
-    query->own_key = key_at(call, row, task.kv_head);
-    query->own_value = value_at(call, row, task.kv_head);
-    // It moves ahead of the rows at its position, which see one more cached key.
-    for (; query > queries && query[-1].keys.end >= query->keys.end; --query) {
-      std::swap(query[-1], *query);
+    const Range keys = keys_seen_by(call, task.sequence, row);
+    Query& query = queries[q - task.queries.begin];
+    query = {head_at(call, row, head), out, keys, keys.end, nullptr};
+    if (const int64_t fork = fork_of(call.batch, row); fork <= call.batch.positions[row]) {
+      query.fork = std::max(fork, keys.begin);
+      query.path = path_of(call.batch, row) + (query.fork - fork);
     }
   }
   const History<T> history(call, task.sequence, task.kv_head);
-  Group<T>(history, queries, task.queries.size(), spec.head_dim).attend();
+  const SideRows side{key_at(call, 0, task.kv_head), value_at(call, 0, task.kv_head),
+                      (spec.heads + 2 * spec.kv_heads) * spec.head_dim};
+  Group<T>(history, side, queries, task.queries.size(), spec.head_dim).attend();
 }
 
 template <class T>
@@ -124,7 +152,7 @@ void run(const AttentionCall& call, const std::vector<Task>& tasks, const Team& 
   team.claim(tasks.size(), 1, [&](Range claimed) {
     for (int64_t t = claimed.begin; t < claimed.end; ++t) {
       if (tasks[t].is_whole) cache_rows<T>(call, tasks[t].sequence, tasks[t].kv_head);
-      attend<T>(call, tasks[t]);
+      if (!call.spec.only_caches) attend<T>(call, tasks[t]);
     }
   });
 }
@@ -144,8 +172,9 @@ void run_attention(const AttentionCall& call, const Team& team) {
   list_tasks(call, tasks);
   with_float_type(call.pages.dtype, [&](auto type) { run<decltype(type)>(call, tasks, team); });
   if (team.index > 0) return;
-  // Padding rows go on through the model, where leftover subnormals would be slow.
+  // Rows without an output go on through the model, where leftover subnormals would be slow.
   const Batch& batch = call.batch;
   const int64_t width = call.spec.heads * call.spec.head_dim;
-  std::fill(call.out + batch.row_starts[batch.sequences] * width, call.out + batch.rows * width, 0);
+  const int64_t written = call.spec.only_caches ? 0 : batch.row_starts[batch.sequences];
+  std::fill(call.out + written * width, call.out + batch.rows * width, 0);
 }

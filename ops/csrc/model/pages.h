@@ -13,11 +13,20 @@ inline Range rows_of(const Batch& batch, int64_t sequence) {
   return {batch.row_starts[sequence], batch.row_starts[sequence + 1]};
 }
 
-// The rows with consecutive positions. The sequence's others are side rows.
+// A row reads the positions below its fork from the cache, and the others from its path.
+inline int64_t fork_of(const Batch& batch, int64_t row) {
+  return batch.forks ? batch.forks[row] : batch.positions[row] + int64_t{1};
+}
+
+inline const int32_t* path_of(const Batch& batch, int64_t row) {
+  return batch.paths + row * batch.path_width;
+}
+
+// The rows before the sequence's first side row.
 inline Range cached_rows_of(const Batch& batch, int64_t sequence) {
   const Range rows = rows_of(batch, sequence);
-  int64_t end = std::min(rows.begin + 1, rows.end);
-  while (end < rows.end && batch.positions[end] == batch.positions[end - 1] + int64_t{1}) ++end;
+  int64_t end = rows.end;
+  while (end > rows.begin && fork_of(batch, end - 1) <= batch.positions[end - 1]) --end;
   return {rows.begin, end};
 }
 
@@ -37,9 +46,12 @@ inline float* value_at(const AttentionCall& call, int64_t row, int64_t kv_head) 
   return key_at(call, row, call.spec.kv_heads + kv_head);
 }
 
-inline Range keys_seen_by(const AttentionCall& call, int64_t row) {
-  const int64_t end = call.batch.positions[row] + int64_t{1};
-  return {call.spec.window ? std::max<int64_t>(0, end - call.spec.window) : 0, end};
+inline Range keys_seen_by(const AttentionCall& call, int64_t sequence, int64_t row) {
+  const Spec& spec = call.spec;
+  const int64_t position = call.batch.positions[row];
+  const int64_t later_rows = rows_of(call.batch, sequence).end - 1 - row;
+  return {std::max(spec.first_key, position - spec.behind),
+          position + 1 + std::min(spec.ahead, later_rows)};
 }
 
 template <class T>
