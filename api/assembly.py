@@ -4,7 +4,7 @@ import dataclasses
 import secrets
 import time
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -15,6 +15,8 @@ from specstep.drafter.translated_engine import TranslatedEngine
 from specstep.drafter.vocabulary import Translation
 from specstep.executor import DraftBudget, PyExecutor
 from specstep.models.checkpoint import Checkpoint
+from specstep.models.heads.loading import MTP, check_fit, load_head
+from specstep.models.heads.stored import StoredHead
 from specstep.models.loaded_model import open_model
 from specstep.models.loading import EngineOptions, load_checkpoint
 from specstep.pairing import find_translation
@@ -26,12 +28,15 @@ from specstep.settings import Settings
 
 # The target's part of a `cache_fraction` that a draft model must live within too.
 _TARGET_PART = 2 / 3
+_NEEDS_HEAD = "draft_layers applies only to a draft that is a head"
+
+Draft: TypeAlias = tuple[Checkpoint, Translation | None] | StoredHead | str
 
 
 def assemble(settings: Settings, ranks: Communicator) -> tuple[Checkpoint, PyExecutor]:
     """Returns the target's checkpoint and an executor that runs it."""
     target = open_checkpoint(settings, ranks)
-    draft, translation, fraction = None, None, settings.cache_fraction
+    draft, fraction = None, settings.cache_fraction
     if not (isinstance(settings.draft, Drafter | None) or settings.draft == "ngram"):
         own = dataclasses.replace(
             settings,
@@ -43,11 +48,13 @@ def assemble(settings: Settings, ranks: Communicator) -> tuple[Checkpoint, PyExe
             backend="auto",
             cache_fraction=fraction and fraction * (1 - _TARGET_PART),
         )
-        draft = open_checkpoint(own, ranks, "draft")
-        translation = find_translation(target, draft)
+        draft = open_draft(own, ranks, target)
         settings = dataclasses.replace(
             settings, cache_fraction=fraction and fraction * _TARGET_PART
         )
+
+    elif settings.draft_layers is not None:
+        raise ValueError(_NEEDS_HEAD)
 
     engine = load_target(target, settings, ranks)
     seed = secrets.randbits(63) if settings.random_seed is None else settings.random_seed
@@ -61,7 +68,7 @@ def assemble(settings: Settings, ranks: Communicator) -> tuple[Checkpoint, PyExe
     sampler = TorchSampler(args, ranks, strict_ranks=settings.strict_ranks)
     drafter = settings.draft if isinstance(settings.draft, Drafter) else None
     if draft:
-        drafter = ModelDrafter(load_draft(draft, own, engine, translation), sampler, MAX_DRAFT_LEN)
+        drafter = ModelDrafter(load_draft(draft, own, engine), sampler, MAX_DRAFT_LEN)
 
     length, budget = None if settings.draft_len == "auto" else settings.draft_len, None
     if drafter is None or length is None:
@@ -84,7 +91,7 @@ def assemble(settings: Settings, ranks: Communicator) -> tuple[Checkpoint, PyExe
     )
 
 
-def open_checkpoint(settings: Settings, ranks: Communicator, role: str = "model") -> Checkpoint:
+def open_checkpoint(settings: Settings, ranks: Communicator, role: str = "model") -> Any:
     """Opens `settings.model`, which must have the same content on every rank."""
     checkpoint = open_model(
         settings.model,
@@ -92,10 +99,22 @@ def open_checkpoint(settings: Settings, ranks: Communicator, role: str = "model"
         revision=settings.revision,
         trust_remote_code=settings.trust_remote_code,
         communicator=ranks,
+        may_be_head=role == "draft",
     )
     if ranks.size > 1:
         require_same(ranks, {f"the {role}": checkpoint.fingerprint})
     return checkpoint
+
+
+def open_draft(settings: Settings, ranks: Communicator, target: Checkpoint) -> Draft:
+    """Opens `settings.model` as a draft model or a head, and refuses one that does not suit."""
+    draft = MTP if settings.model == MTP else open_checkpoint(settings, ranks, "draft")
+    if not isinstance(draft, Checkpoint):
+        check_fit(draft, target)
+        return draft
+    if settings.draft_layers is not None:
+        raise ValueError(_NEEDS_HEAD)
+    return draft, find_translation(target, draft)
 
 
 def load_target(checkpoint: Checkpoint, settings: Settings, ranks: Communicator) -> Any:
@@ -107,10 +126,12 @@ def load_target(checkpoint: Checkpoint, settings: Settings, ranks: Communicator)
     return engine
 
 
-def load_draft(
-    checkpoint: Checkpoint, settings: Settings, target: Any, translation: Translation | None
-) -> Any:
-    """Loads a model that is to draft for an engine from `load_target`."""
+def load_draft(draft: Draft, settings: Settings, target: Any) -> Any:
+    """Loads what `open_draft` has given, for an engine from `load_target`."""
+    if not isinstance(draft, tuple):
+        options = _options(settings, OwnCopy(target.communicator), "draft")
+        return load_head(draft, target, options, settings.resolve_layers())
+    checkpoint, translation = draft
     # Only through shared memory does a small model gain more by a split than it spends on it.
     ranks = target.communicator
     options = _options(settings, ranks if shares_memory(ranks) else OwnCopy(ranks), "draft")

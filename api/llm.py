@@ -35,7 +35,10 @@ class LLM:
     Args:
         model: A hub name, a folder, or a transformers model, which is left as it is.
         tokenizer: Replaces the target's own: a tokenizer, or the name or folder of a model.
-        draft: A smaller model with any tokenizer, `"ngram"`, or a `Drafter`.
+        draft: A smaller model with any tokenizer, a draft head, `"mtp"` for the target's own
+            prediction layer, `"ngram"`, or a `Drafter`.
+        draft_layers: The states that a head reads, where its config is wrong or silent. Each is
+            the number of the target's layers before it, or `"norm"` for the last after the norm.
         draft_len: A number fixes the drafts a step. `"auto"` chooses them for speed, and also
             copies from the prompt and the output where they repeat.
         verification: `"auto"` is `"coupled"` for seeded requests and `"block"` for the rest.
@@ -75,6 +78,7 @@ class LLM:
         *,
         tokenizer: Any = None,
         draft: str | os.PathLike[str] | torch.nn.Module | Drafter | None = None,
+        draft_layers: Sequence[int | Literal["norm"]] | None = None,
         draft_len: int | Literal["auto"] = "auto",
         verification: Literal["auto", "rejection", "block", "coupled"] = "auto",
         enable_mixed_sampler: bool = True,

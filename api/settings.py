@@ -1,12 +1,13 @@
 """`LLM`'s arguments, checked."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 
+from specstep.core.feed import FINAL_NORM
 from specstep.core.sampling_params import MAX_DRAFT_LEN
 from specstep.core.validation import bad_value, check_choice, check_int
 from specstep.drafter import Drafter
@@ -23,6 +24,7 @@ class Settings:
     tokenizer: Any = None
     draft: Any = None
     draft_len: int | Literal["auto"] = "auto"
+    draft_layers: Sequence[int | str] | None = None
     verification: Literal["auto", "rejection", "block", "coupled"] = "auto"
     enable_mixed_sampler: bool = True
     quantization: Literal["auto", "int8"] | None = None
@@ -53,9 +55,10 @@ class Settings:
                 "tokenizer", self.tokenizer, "a transformers tokenizer or a model's name"
             )
         if not isinstance(self.draft, str | os.PathLike | torch.nn.Module | Drafter | None):
-            raise bad_value("draft", self.draft, 'a model, "ngram" or a Drafter')
+            raise bad_value("draft", self.draft, 'a model, a head, "mtp", "ngram" or a Drafter')
         if self.draft_len != "auto":
             check_int('draft_len, if not "auto",', self.draft_len, 0, MAX_DRAFT_LEN)
+        self.resolve_layers()
         check_choice("verification", self.verification, ("auto", "rejection", "block", "coupled"))
         check_choice("quantization", self.quantization, ("auto", None, "int8"))
         check_choice("draft_quantization", self.draft_quantization, ("auto", None, "int8"))
@@ -70,6 +73,16 @@ class Settings:
         check_int("max_num_tokens", self.max_num_tokens, 1)
         if self.random_seed is not None:
             check_int("random_seed", self.random_seed, -(2**63), 2**64 - 1)
+
+    def resolve_layers(self) -> list[int] | None:
+        """Returns `draft_layers` as `Feed.hidden_layers`."""
+        layers = self.draft_layers
+        if layers is None:
+            return None
+        if not (isinstance(layers, list | tuple) and layers):
+            raise bad_value("draft_layers", layers, 'a list of numbers of layers, or ["norm"]')
+        name = 'each of draft_layers, if not "norm",'
+        return [FINAL_NORM if layer == "norm" else check_int(name, layer) for layer in layers]
 
     def resolve_device(self) -> torch.device:
         """Returns the device to run on, which must exist."""

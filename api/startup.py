@@ -11,12 +11,11 @@ from typing import Any
 import torch
 
 from specstep import __version__
-from specstep.assembly import assemble, load_draft, load_target, open_checkpoint
+from specstep.assembly import assemble, load_draft, load_target, open_checkpoint, open_draft
 from specstep.core.validation import bad_value, check_choice
 from specstep.drafter import Drafter
 from specstep.executor.engine import Engine
 from specstep.executor.lockstep import LockstepEngine
-from specstep.pairing import find_translation
 from specstep.ranks.agreement import require_same
 from specstep.ranks.communicator import SingleRank, as_communicator
 from specstep.ranks.group import RankGroup
@@ -33,7 +32,7 @@ _MODEL_SETTINGS = ("model", "tokenizer", "revision", "draft_revision")
 _LOCAL_SETTINGS = (*_MODEL_SETTINGS, "tensor_parallel_size", "progress")
 _ENGINE_OPTIONS = (
     "tokenizer quantization tensor_parallel_size device max_seq_len max_batch_size kv_cache_tokens "
-    "backend revision trust_remote_code progress"
+    "backend revision trust_remote_code progress draft_layers"
 )
 
 
@@ -70,13 +69,13 @@ def load_engine(
     Under `mpirun` the model is split over all ranks, which must then make the same calls on it.
 
     Args:
-        model: A hub name, a folder, or a transformers model.
+        model: A hub name, a folder, or a transformers model. A draft may be a head, or `"mtp"`.
         draft_for: The target's engine, if this is its draft. It then speaks the target's token
             ids, joins its ranks, is on its device, and by default is as cheap as pays there.
         communicator: An mpi4py communicator to split the model over, instead of all ranks.
         **options: `tokenizer`, `quantization`, `tensor_parallel_size`, `device`, `max_seq_len`,
-            `max_batch_size`, `kv_cache_tokens`, `backend`, `revision`, `trust_remote_code` and
-            `progress`, as for `LLM`.
+            `max_batch_size`, `kv_cache_tokens`, `backend`, `revision`, `trust_remote_code`,
+            `progress` and `draft_layers`, as for `LLM`.
 
     Returns:
         A `ModelEngine` and `BoundedCache`. A target's also has `tokenizer`, `eos_token_ids`, and
@@ -91,6 +90,8 @@ def load_engine(
         if not hasattr(draft_for, "checkpoint"):
             raise bad_value("draft_for", draft_for, "a target from load_engine")
         options = {"quantization": "auto", "device": draft_for.device} | options
+    elif options.get("draft_layers") is not None:
+        raise ValueError("draft_layers needs draft_for")
     else:
         check_choice("quantization", options.get("quantization"), (None, "int8"))
     settings = Settings(model=model, **options)
@@ -104,11 +105,9 @@ def load_engine(
         _loading_in(ranks, settings) if isinstance(ranks, RankGroup) else nullcontext(settings)
     )
     with loading as settings:
-        checkpoint = open_checkpoint(settings, ranks)
         if draft_for is None:
-            return load_target(checkpoint, settings, ranks)
-        translation = find_translation(draft_for.checkpoint, checkpoint)
-        return load_draft(checkpoint, settings, draft_for, translation)
+            return load_target(open_checkpoint(settings, ranks), settings, ranks)
+        return load_draft(open_draft(settings, ranks, draft_for.checkpoint), settings, draft_for)
 
 
 def _count_ranks(settings: Settings) -> int:
@@ -147,7 +146,7 @@ def _describe(settings: Settings, device: torch.device) -> dict[str, Any]:
     facts = {name: getattr(settings, name) for name in names if name not in _LOCAL_SETTINGS}
     if isinstance(settings.draft, Drafter):
         facts["draft"] = "a Drafter"
-    elif settings.draft not in (None, "ngram"):
+    elif settings.draft not in (None, "ngram", "mtp"):
         facts["draft"] = "a model"
     facts["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     return facts | {"torch's version": str(torch.__version__), "processor": platform.machine()}

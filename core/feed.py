@@ -5,6 +5,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+FINAL_NORM = -1
+"""Among `hidden_layers`, the last state after the final norm. Users spell it `"norm"`."""
+
+
+def name_layers(layers: Sequence[int]) -> str:
+    """Spells layers as `--draft-layers` takes them."""
+    return ",".join("norm" if layer == FINAL_NORM else str(layer) for layer in layers)
+
 
 def chain_length(parents: Sequence[int]) -> int:
     """Counts the first drafts of a tree that follow one another."""
@@ -30,7 +38,8 @@ class Feed:
             root. A chain comes first, and is cached. The rest are side drafts, each under the root
             or any earlier draft; they all need logits, and all run in every pass that has them.
             Only an engine whose `runs_side_drafts` is true is given any.
-        hidden_layers: Asks for a `PassOutput` with the input of each of these layers.
+        hidden_layers: Asks for a `PassOutput` with the input of each of these layers. The number
+            of layers stands for the last one's output, and `FINAL_NORM` for that after the norm.
     """
 
     request_id: int

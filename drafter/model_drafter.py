@@ -13,15 +13,16 @@ from specstep.core.errors import SpecstepError
 from specstep.core.feed import Feed
 from specstep.core.request import LlmRequest
 from specstep.core.scheduled import ScheduledRequests
-from specstep.core.step import Cost, Draft, shared_length
+from specstep.core.step import Cost, Draft, PassOutput, shared_length
 from specstep.core.validation import check_int
 from specstep.drafter.base import Drafter
 from specstep.drafter.copier import Copier
+from specstep.drafter.head_watch import HeadWatch
 from specstep.drafter.lookahead import Lookahead
 from specstep.drafter.pass_cost import PassCost
 from specstep.drafter.weighing import Scales
 from specstep.models.engine import BoundedCache, ModelEngine, logits_of
-from specstep.sampler import TorchSampler
+from specstep.sampler import SampleState, TorchSampler
 from specstep.sampler.logprobs import to_host
 
 
@@ -63,7 +64,7 @@ class ModelDrafter(Drafter):
 
     Args:
         draft_engine: The draft model, with the target's token ids. Its output layer may be padded
-            to another width.
+            to another width. Or a head from `load_engine`, which needs `observe` to be called.
         sampler: The sampler that will verify the drafts. If it is a `TorchSampler` with
             `enable_mixed_sampler` on, drafts are drawn and their logits kept. Otherwise they are
             the draft's likeliest tokens.
@@ -83,6 +84,12 @@ class ModelDrafter(Drafter):
         self._cache = draft_engine if isinstance(draft_engine, BoundedCache) else None
         has_ranks = isinstance(sampler, TorchSampler) and sampler.guard is not None
         self._may_be_split = has_ranks and getattr(draft_engine, "is_split", True)
+        self._watch = None
+        if hasattr(draft_engine, "observe"):
+            head: Any = draft_engine
+            self.hidden_layers = head.hidden_layers
+            self.max_draft_len = min(self.max_draft_len, head.max_draft_len)
+            self._watch = HeadWatch(head, is_quiet=has_ranks and sampler.ranks.rank > 0)
         self._sequences: dict[int, _Sequence] = {}
         self._logits_buffer = torch.empty(0, 0, 0)
         self._in_buffer: Sequence[_Sequence] = ()
@@ -109,6 +116,15 @@ class ModelDrafter(Drafter):
             scheduled.propose(self._run(sequences, scheduled, first_rows))
         scheduled.stopwatch.lap()
 
+    def observe(
+        self, scheduled: ScheduledRequests, outputs: PassOutput, state: SampleState
+    ) -> None:
+        """Shows a head the target's pass."""
+        if self._watch:
+            self._watch.observe(scheduled, outputs)
+            for request in scheduled.context_requests:  # Its id may be in use again.
+                self._sequences.pop(request.request_id, None)
+
     def free(self, request_id: int) -> None:
         """Drops a request from the draft's cache."""
         self._sequences.pop(request_id, None)
@@ -122,6 +138,8 @@ class ModelDrafter(Drafter):
 
     def count_unread(self, request: LlmRequest) -> int:
         """Counts the request's tokens that the model has not cached."""
+        if self._watch:
+            return 1
         sequence = self._sequences.get(request.request_id)
         is_known = sequence is not None and sequence.request is request
         return len(request.tokens) - (sequence.count_valid() if sequence and is_known else 0)

@@ -15,6 +15,7 @@ class NotNativeError(Exception):
 
 # What each family assumes where its config is silent, and what it fixes whatever the config says.
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_QWEN2 = {"attention_bias": False, "mlp_bias": False, "_qkv_bias": True}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {
@@ -23,13 +24,15 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
     },
     "qwen2": _QWEN,
+    "mimo": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
 _FIXED: dict[str, dict[str, Any]] = {
     "llama": {"sliding_window": None, "layer_types": None},
     "mistral": {"attention_bias": False, "mlp_bias": False},
-    "qwen2": {"attention_bias": False, "mlp_bias": False},
-    "qwen3": {"mlp_bias": False},
+    "qwen2": _QWEN2,
+    "mimo": _QWEN2,
+    "qwen3": {"mlp_bias": False, "_qk_norm": True},
 }
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 # transformers acts on these in every family.
@@ -46,7 +49,7 @@ def is_native_class(name: str | None) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The shape of a Llama, Mistral, Qwen2 or Qwen3 model.
+    """The shape of a model of a native family.
 
     Attributes:
         vocab_rows: The rows of the stored embedding, padding included.
@@ -86,12 +89,17 @@ class Architecture:
             NotNativeError: The native decoder does not cover this model.
             ValueError: A value is missing or makes no sense.
         """
+        if config.get("model_type") in tuple(_DEFAULTS) and (reason := refusals.for_config(config)):
+            raise ValueError(reason)
+        return cls.of_layers(config)
+
+    @classmethod
+    def of_layers(cls, config: Mapping[str, Any]) -> Self:
+        """The same for a config that need not be a whole model's."""
         family = config.get("model_type")
         if not isinstance(family, str) or family not in _DEFAULTS:
             raise NotNativeError(f"the model type {family!r}")
         config = {**_DEFAULTS[family], **config, **_FIXED[family]}
-        if reason := refusals.for_config(config):
-            raise ValueError(reason)
         if key := next(filter(config.get, _FOREIGN_KEYS), None):
             raise NotNativeError(f"the setting {key}")
         if config.get("hidden_act", "silu") not in ("silu", "swish"):
@@ -120,10 +128,10 @@ class Architecture:
             rotary=rotary,
             windows=_windows(config),
             tied=_flag(config, "tie_word_embeddings"),
-            qkv_bias=family == "qwen2" or _flag(config, "attention_bias"),
+            qkv_bias="_qkv_bias" in _FIXED[family] or _flag(config, "attention_bias"),
             output_bias=_flag(config, "attention_bias"),
             mlp_bias=_flag(config, "mlp_bias"),
-            qk_norm=family == "qwen3",
+            qk_norm="_qk_norm" in _FIXED[family],
         )
 
 

@@ -93,7 +93,7 @@ class Checkpoint:
     @cached_property
     def vocab_rows(self) -> int:
         """The output layer's rows."""
-        rows = self._text_setting("vocab_size")
+        rows = self.text_setting("vocab_size")
         if rows is None:
             rows = self._implied_rows()
         if type(rows) is not int or rows < 1:
@@ -104,7 +104,7 @@ class Checkpoint:
     def eos_token_ids(self) -> tuple[int, ...]:
         """The ids that the generation config, the config and the tokenizer say end a text."""
         chosen = self._token_ids(self.generation_config.get("eos_token_id"))
-        configured = self._token_ids(self._text_setting("eos_token_id"))
+        configured = self._token_ids(self.text_setting("eos_token_id"))
         if chosen:
             # The config's is then often a default left from another vocabulary.
             added = getattr(self.tokenizer, "added_tokens_decoder", {})
@@ -141,7 +141,7 @@ class Checkpoint:
         except Exception:  # Each config class checks its values in its own way.
             return None
 
-    def _text_setting(self, key: str) -> Any:
+    def text_setting(self, key: str) -> Any:
         """Reads a setting that a multimodal model keeps in its `text_config`."""
         nested = self.config.get("text_config")
         value = self.config.get(key)

@@ -7,10 +7,12 @@ from typing import TypeAlias
 
 from torch import Tensor
 
+from specstep.core.feed import FINAL_NORM
 from specstep.core.validation import bad_value
 from specstep.models.architecture import Architecture
 from specstep.models.decoder_weights import DecoderWeights, LayerWeights
 from specstep.ops.backend import AttentionSpec, Backend, KvPages, Layers, RaggedBatch
+from specstep.ops.reference import rms_norm
 from specstep.ranks.communicator import Communicator
 from specstep.ranks.routes import record_layers
 
@@ -72,16 +74,18 @@ class Decoder:
     ) -> tuple[Tensor, dict[int, Tensor]]:
         """Returns `forward`'s logits, and all rows' `[rows, hidden]` input to each of `layers`."""
         depth, x = len(self._layers), self.weights.embedding.look_up(token_ids)
-        if bad := [layer for layer in layers if not 0 <= layer <= depth]:
+        if bad := [layer for layer in layers if not FINAL_NORM <= layer <= depth]:
             raise bad_value("each of hidden_layers", bad[0], f"from 0 to {depth}")
         inputs = {0: x}
-        for span in pairwise(sorted({0, *layers, depth})):
+        for span in pairwise(sorted({0, *layers, depth} - {FINAL_NORM})):
             if span not in self._segments:
                 run = self._runner(self._layers[slice(*span)], drops_rows=False)
                 self._segments[span] = record_layers(
                     self.backend, self.communicator, run, x.shape[1]
                 )
             x = inputs[span[1]] = self._segments[span](x, batch, logit_rows)
+        if FINAL_NORM in layers:
+            inputs[FINAL_NORM] = rms_norm(x, self.weights.final_norm)
         return self.logits(x.index_select(0, logit_rows)), inputs
 
     def hidden_states(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:

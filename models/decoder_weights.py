@@ -20,7 +20,7 @@ HEAD = "lm_head"
 class LayerWeights:
     """One layer. `qkv` covers this rank's heads, and is `None` if it has none."""
 
-    attention_norm: RmsNorm
+    attention_norm: RmsNorm | None
     qkv: PackedWeight | None
     q_norm: RmsNorm | None
     k_norm: RmsNorm | None
@@ -60,35 +60,40 @@ class WeightPacker:
         self._model = architecture
         self._backend = backend
         self._options = options
+        shape = architecture.num_heads, architecture.num_kv_heads, architecture.head_dim
+        self._heads = HeadShare.evenly(*shape, options.communicator)
         self.nbytes = 0
         self.dtype = torch.float32
 
     def decoder(self, vocab_size: int, embedding_name: str, head_name: str) -> DecoderWeights:
         """Packs the whole model, without the vocabulary's padding rows."""
-        model, communicator = self._model, self._options.communicator
-        heads = HeadShare.evenly(model.num_heads, model.num_kv_heads, model.head_dim, communicator)
+        model = self._model
         steps = len(model.windows) + 1
         progress = self._options.progress or (lambda done, total: None)
         progress(0, steps)
 
         # The largest tensors go first, while the memory for their mapped copies is still free.
         shape = (model.vocab_rows, model.hidden_size)
-        embedding = head = self._linear([embedding_name], shape, outputs=vocab_size)
+        embedding = head = self.linear([embedding_name], shape, outputs=vocab_size)
         if head_name != embedding_name:
-            head = self._linear([head_name], shape, outputs=vocab_size)
+            head = self.linear([head_name], shape, outputs=vocab_size)
         progress(1, steps)
         layers = []
         for index in range(len(model.windows)):
-            layers.append(self._layer(f"model.layers.{index}", heads))
+            layers.append(self.layer(f"model.layers.{index}"))
             progress(index + 2, steps)
-        final_norm = self._norm("model.norm", model.hidden_size)
-        return DecoderWeights(embedding, layers, final_norm, head, heads)
+        final_norm = self.norm("model.norm", model.hidden_size)
+        return DecoderWeights(embedding, layers, final_norm, head, self._heads)
 
-    def _layer(self, prefix: str, heads: HeadShare) -> LayerWeights:
+    def layer(
+        self, prefix: str, *, inputs: int | None = None, has_norm: bool = True
+    ) -> LayerWeights:
+        """Packs a layer. A head's attention may have more `inputs`, or no norm before it."""
+        heads = self._heads
         model, attention, mlp = self._model, f"{prefix}.self_attn", f"{prefix}.mlp"
         hidden, inner = model.hidden_size, model.mlp_size
-        q_shape = (model.num_heads * model.head_dim, hidden)
-        kv_shape = (model.num_kv_heads * model.head_dim, hidden)
+        q_shape = (model.num_heads * model.head_dim, inputs or hidden)
+        kv_shape = (model.num_kv_heads * model.head_dim, inputs or hidden)
         qkv = [
             (f"{attention}.q_proj", q_shape, heads.queries.mine),
             (f"{attention}.k_proj", kv_shape, heads.kv_channels),
@@ -96,17 +101,17 @@ class WeightPacker:
         ]
         gate_up = [f"{mlp}.gate_proj", f"{mlp}.up_proj"]
         return LayerWeights(
-            attention_norm=self._norm(f"{prefix}.input_layernorm", hidden),
+            attention_norm=self.norm(f"{prefix}.input_layernorm", hidden) if has_norm else None,
             qkv=self._share(qkv, model.qkv_bias),
-            q_norm=self._norm(f"{attention}.q_norm", model.head_dim) if model.qk_norm else None,
-            k_norm=self._norm(f"{attention}.k_norm", model.head_dim) if model.qk_norm else None,
-            output=self._linear([f"{attention}.o_proj"], (hidden, q_shape[0]), model.output_bias),
-            mlp_norm=self._norm(f"{prefix}.post_attention_layernorm", hidden),
-            gate_up=self._linear(gate_up, (inner, hidden), model.mlp_bias),
-            down=self._linear([f"{mlp}.down_proj"], (hidden, inner), model.mlp_bias),
+            q_norm=self.norm(f"{attention}.q_norm", model.head_dim) if model.qk_norm else None,
+            k_norm=self.norm(f"{attention}.k_norm", model.head_dim) if model.qk_norm else None,
+            output=self.linear([f"{attention}.o_proj"], (hidden, q_shape[0]), model.output_bias),
+            mlp_norm=self.norm(f"{prefix}.post_attention_layernorm", hidden),
+            gate_up=self.linear(gate_up, (inner, hidden), model.mlp_bias),
+            down=self.linear([f"{mlp}.down_proj"], (hidden, inner), model.mlp_bias),
         )
 
-    def _linear(
+    def linear(
         self,
         names: Sequence[str],
         shape: tuple[int, int],
@@ -132,11 +137,12 @@ class WeightPacker:
         bias = None
         if has_bias:
             bias = torch.cat([read(f"{name}.bias", shape[:1])[rows] for name, shape, rows in parts])
-        return self._pack(matrices, bias, gated) if len(matrices[0]) else None
+        return self.pack(matrices, bias, gated) if len(matrices[0]) else None
 
-    def _pack(
+    def pack(
         self, matrices: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False
     ) -> PackedWeight:
+        """See `Backend.pack`."""
         if len({matrix.dtype for matrix in matrices}) > 1:
             matrices = [matrix.float() for matrix in matrices]
         quantization = self._options.quantization
@@ -145,7 +151,8 @@ class WeightPacker:
         self.dtype = matrices[0].dtype
         return weight
 
-    def _norm(self, name: str, size: int) -> RmsNorm:
+    def norm(self, name: str, size: int) -> RmsNorm:
+        """Reads a norm's weight."""
         stored = self._source.read(f"{name}.weight", (size,))
         weight = stored.to(self._backend.device, torch.float32, copy=True)
         self.nbytes += weight.nbytes

@@ -12,6 +12,7 @@ from specstep.core.validation import bad_value
 from specstep.models import refusals
 from specstep.models.checkpoint import Checkpoint
 from specstep.models.files import CONFIG, ModelFiles
+from specstep.models.heads.stored import StoredHead
 from specstep.models.tokenizer import count_ids, load_tokenizer
 from specstep.models.weights import digest_tensor
 from specstep.ranks.communicator import Communicator
@@ -126,7 +127,8 @@ def open_model(
     revision: str | None = None,
     trust_remote_code: bool = False,
     communicator: Communicator | None = None,
-) -> Checkpoint:
+    may_be_head: bool = False,
+) -> Any:
     """Opens a hub name, a folder or a model object.
 
     Args:
@@ -135,6 +137,7 @@ def open_model(
         revision: The branch, tag or commit of a hub model.
         trust_remote_code: Whether code that comes with the model may run.
         communicator: Ranks that all make this call, and are to take rank 0's commit.
+        may_be_head: Lets it return a `StoredHead` instead of a `Checkpoint`.
     """
     files = None if isinstance(model, nn.Module) else ModelFiles(model, revision)
     if communicator:
@@ -143,6 +146,8 @@ def open_model(
         name, asked, agreed = communicator.broadcast((files and files.name, revision, commit))
         if commit and agreed and commit != agreed and (name, asked) == (model, revision):
             files = ModelFiles(model, agreed)
+    if files and may_be_head and (head := StoredHead.find(files)):
+        return head
     checkpoint: Checkpoint
     if files:
         checkpoint = Checkpoint(files, trust_remote_code=trust_remote_code)

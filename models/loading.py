@@ -17,6 +17,7 @@ from specstep.models.memory import (
     SMALLER_WEIGHTS,
     DoesNotFitError,
     allocate_pages,
+    cache_dtype,
     check_weights_fit,
     choose_max_seq_len,
     count_pages,
@@ -47,7 +48,7 @@ def load_checkpoint(
         return load_transformers_engine(checkpoint, options)
     files = checkpoint.files
     source = DecoderSource(checkpoint.weights, files)
-    names = _vocabulary_names(source, model)
+    names = vocabulary_names(source, model)
     stored = source.read(f"{names[0]}.weight", (model.vocab_rows, model.hidden_size)).dtype
     try:
         check_weights_fit(model, stored, options)
@@ -99,7 +100,7 @@ def _native_architecture(checkpoint: Checkpoint, options: EngineOptions) -> Arch
         raise checkpoint.files.error(f"in config.json, {error}") from None
 
 
-def _vocabulary_names(source: DecoderSource, model: Architecture) -> tuple[str, str]:
+def vocabulary_names(source: DecoderSource, model: Architecture) -> tuple[str, str]:
     """Names the embedding and the output layer. A tied matrix is stored under either or both."""
     stored = [name for name in (EMBEDDING, HEAD) if source.stored_name(f"{name}.weight")]
     if model.tied and stored:
@@ -115,14 +116,14 @@ def _build(
     source: WeightSource,
     options: EngineOptions,
     vocab_size: int,
-    vocabulary_names: tuple[str, str],
+    names: tuple[str, str],
 ) -> NativeEngine:
     max_seq_len = choose_max_seq_len(model.context_limits, options)
     backend = select_backend(options.device)
     packer = WeightPacker(source, model, backend, options)
     with explain_full_memory(options.device, "the weights", SMALLER_WEIGHTS):
-        weights = packer.decoder(vocab_size, *vocabulary_names)
-        dtype = _cache_dtype(packer.dtype, options)
+        weights = packer.decoder(vocab_size, *names)
+        dtype = cache_dtype(packer.dtype, options)
 
     kv_width = weights.heads.kv_width
     token_bytes = 2 * len(weights.layers) * kv_width * dtype.itemsize
@@ -131,10 +132,4 @@ def _build(
     with explain_full_memory(options.device, "the KV cache", "lower kv_cache_tokens"):
         caches = allocate_pages(model, kv_width, num_pages, dtype, options)
         decoder = Decoder(model, weights, caches, backend, options.communicator, max_seq_len)
-    return NativeEngine(decoder, packer.nbytes)
-
-
-def _cache_dtype(stored: torch.dtype, options: EngineOptions) -> torch.dtype:
-    if options.device.type != "cpu":
-        return stored
-    return torch.float16 if options.quantization else torch.float32
+    return NativeEngine(decoder, packer.nbytes, options.quantization)

@@ -132,6 +132,13 @@ def count_pages(token_bytes: int, max_seq_len: int, options: EngineOptions) -> i
     return min(fit, options.max_batch_size * -(-max_seq_len // page_size))
 
 
+def cache_dtype(stored: torch.dtype, options: EngineOptions) -> torch.dtype:
+    """Chooses the type of keys and values, given that of the stored weights."""
+    if options.device.type != "cpu":
+        return stored
+    return torch.float16 if options.quantization else torch.float32
+
+
 def allocate_pages(
     model: Architecture, kv_width: int, num_pages: int, dtype: torch.dtype, options: EngineOptions
 ) -> list[KvPages]:

@@ -14,6 +14,7 @@ from specstep.models.decoder import Decoder
 from specstep.models.feed_checks import check_feeds, drafts_on_device
 from specstep.models.graphs import fastest_forward
 from specstep.models.paged_cache import PagedCache
+from specstep.ops.backend import Quantization
 
 # Enough rows to keep the arithmetic busy; more would only add activations.
 _MAX_CPU_ROWS = 512
@@ -31,12 +32,13 @@ class NativeEngine:
         device: Where the weights, the cache and the logits live.
         kernels: The backend's name.
         weight_bytes: The memory that this rank's weights hold.
+        embed, output_layer: The model's own, for a head to borrow. The second applies no norm.
         cache_tokens: The cache's capacity.
         max_rows: A pass with more rows than this runs in parts.
         run_decoder: `decoder.forward`, or its CUDA graphs.
     """
 
-    def __init__(self, decoder: Decoder, weight_bytes: int) -> None:
+    def __init__(self, decoder: Decoder, weight_bytes: int, quantization: Quantization) -> None:
         num_pages, page_size = len(decoder.caches[0].keys), decoder.caches[0].page_size
         self.decoder = decoder
         self.cache = PagedCache(num_pages, page_size)
@@ -45,6 +47,13 @@ class NativeEngine:
         self.device = decoder.backend.device
         self.kernels = decoder.backend.name
         self.weight_bytes = weight_bytes
+        self.quantization = quantization
+        self.hidden_size, self.num_layers = decoder.weights.head.num_inputs, len(decoder.caches)
+        self.embed, self.output_layer = (
+            decoder.weights.embedding.look_up,
+            decoder.weights.head.apply,
+        )
+        self.output_layer_bytes = getattr(decoder.weights.head.weight, "nbytes", 0)
         self.cache_tokens = num_pages * page_size
         self.max_rows = _MAX_CPU_ROWS if self.device.type == "cpu" else _MAX_GPU_ROWS
         self.is_split = decoder.communicator.size > 1

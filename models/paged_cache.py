@@ -108,11 +108,12 @@ class PagedCache:
 
     Attributes:
         sequences: The known requests, by id.
+        publishes_late: Whether `commit` leaves `publish` to another model that fills the pages too.
     """
 
     def __init__(self, num_pages: int, page_size: int) -> None:
         self.page_size = page_size
-        self.pool = PagePool(num_pages)
+        self.pool, self.publishes_late = PagePool(num_pages), False
         self.sequences: dict[int, CachedSequence] = {}
 
     def num_cached(self, request_id: int) -> int:
@@ -145,9 +146,14 @@ class PagedCache:
         return True
 
     def commit(self, feed: Feed) -> None:
-        """Records that a feed has run, and publishes the pages that its settled tokens fill."""
+        """Records that a feed has run."""
+        self.sequences[feed.request_id].num_cached = feed.length
+        if not self.publishes_late:
+            self.publish(feed)
+
+    def publish(self, feed: Feed) -> None:
+        """Lets others find the pages that a feed's settled tokens fill."""
         sequence = self.sequences[feed.request_id]
-        sequence.num_cached = feed.length
         if feed.cache_salt is None:
             return
         keys, pages = sequence.keys, sequence.pages

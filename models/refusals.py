@@ -16,7 +16,8 @@ _HARMLESS = re.compile(
     r"|\.(attn|attention)\.bias$|(^|\.)(mtp|mtp_layers|v_head|multiple_choice_head)\."
 )
 _OTHER_SENSES = re.compile(r"vision|visual|image|audio|speech|multi_?modal|projector")
-_HEADS = {"eagle": "an EAGLE", "medusa": "a Medusa", "dflash": "a DFlash", "dspark": "a DSpark"}
+_HEADS = {"dspark": "a DSpark", "dflash": "a DFlash", "eagle": "an EAGLE"}
+_OTHER_HEADS = {"medusa": "a Medusa", "speculator": "a speculator's"}
 _OTHER_FORMATS = {
     r"\.gguf$": "it is stored as GGUF, which is not supported",
     r"^consolidated.*\.(safetensors|pth)$": "it is stored as consolidated weights with params.json",
@@ -54,14 +55,11 @@ def for_files(filenames: Collection[str]) -> str | None:
 
 def for_config(config: Mapping[str, Any]) -> str | None:
     """Returns why a model with this `config.json` cannot run, if it cannot."""
-    if head := _head_in_config(config):
-        return _draft_head(head)
-    nested = config.get("text_config")
-    for part in (config, nested if isinstance(nested, dict) else {}):
-        for key in _QUANTISATION_KEYS:
-            if settings := part.get(key):
-                method = settings.get("quant_method") if isinstance(settings, dict) else None
-                return quantised(method or f"see {key} in its config")
+    if kind := head_kind(config):
+        return _draft_head(kind)
+    if reason := for_quantisation(config):
+        return reason
+    for part in _parts(config):
         if part.get("is_causal") not in (True, None):
             return "its config sets is_causal to false, so it is not a causal language model"
         if _loses_rope_theta(part):
@@ -72,11 +70,26 @@ def for_config(config: Mapping[str, Any]) -> str | None:
     return None
 
 
+def for_quantisation(config: Mapping[str, Any]) -> str | None:
+    """Refuses a config that says that its weights are stored quantised."""
+    for part in _parts(config):
+        for key in _QUANTISATION_KEYS:
+            if settings := part.get(key):
+                method = settings.get("quant_method") if isinstance(settings, dict) else None
+                return quantised(method or f"see {key} in its config")
+    return None
+
+
+def _parts(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    nested = config.get("text_config")
+    return [config, nested] if isinstance(nested, dict) else [config]
+
+
 def for_tensors(names: Collection[str]) -> str | None:
     """Recognises a draft head whose config is that of an ordinary model."""
     stems = {name.removeprefix("model.").split(".")[0] for name in names}
     if stems & {"midlayer", "d2t"} or {"fc", "layers"} <= stems:
-        return _draft_head("a DFlash" if "hidden_norm" in stems else "an EAGLE")
+        return _draft_head("dflash" if "hidden_norm" in stems else "eagle")
     return None
 
 
@@ -116,23 +129,20 @@ def _telling_tensor(names: Collection[str]) -> str | None:
 
 
 def _draft_head(kind: str) -> str:
-    return (
-        f"it is {kind} draft head, which reads a target's hidden states; "
-        "only whole language models are supported, as target or as draft"
-    )
+    if kind in _HEADS:
+        return f"it is {_HEADS[kind]} draft head, so it can only be the draft of its target"
+    return f"it is {_OTHER_HEADS[kind]} draft head of a kind that is not supported"
 
 
-def _head_in_config(config: Mapping[str, Any]) -> str | None:
+def head_kind(config: Mapping[str, Any]) -> str | None:
+    """Says which kind of draft head a config describes, if any."""
     if "vision_config" in config:  # A family of vision models is called Eagle too.
         return None
     kinds = (config.get(key) for key in ("architectures", "model_type", "speculators_model_type"))
     keys = (key for key, value in config.items() if value)
     words = " ".join(map(str, (*kinds, *keys))).lower()
-    if kind := next((kind for word, kind in _HEADS.items() if word in words), None):
-        return kind
-    if "draft_vocab_size" in config:
-        return _HEADS["eagle"]
-    return "a speculator's" if "speculator" in words else None
+    words += " eagle" * ("draft_vocab_size" in config and "speculator" not in words)
+    return next((kind for kind in (*_HEADS, *_OTHER_HEADS) if kind in words), None)
 
 
 def _loses_rope_theta(config: Mapping[str, Any]) -> bool:
@@ -141,6 +151,11 @@ def _loses_rope_theta(config: Mapping[str, Any]) -> bool:
         return False
     used = older.get("rope_theta", config.get("rope_theta", 10000))
     return "rope_theta" not in older and newer.get("rope_theta", used) != used
+
+
+def is_mtp_tensor(name: str, config: Mapping[str, Any]) -> bool:
+    """Says whether a tensor belongs to a model's multi-token prediction layers."""
+    return bool(re.search(r"(^|\.)mtp(_layers)?\.", name)) or _is_mtp_layer(name, config)
 
 
 def _is_mtp_layer(name: str, config: Mapping[str, Any]) -> bool:

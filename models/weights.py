@@ -45,14 +45,16 @@ class SafetensorsWeights(Mapping[str, Tensor]):
         paths: The file that holds each tensor.
     """
 
-    def __init__(self, files: ModelFiles, *, prefers_index: bool = False) -> None:
+    def __init__(
+        self, files: ModelFiles, *, prefers_index: bool = False, may_be_head: bool = False
+    ) -> None:
         self._files = files
         self.paths: dict[str, Path] = {}
         self._codes: dict[str, str] = {}
         for path in self._find_shards(prefers_index):
             with self._open(path) as shard:
                 self._add(path, shard)
-        if reason := refusals.for_tensors(self) or self._quantisation():
+        if reason := (None if may_be_head else refusals.for_tensors(self)) or self._quantisation():
             raise files.error(reason)
 
     def __iter__(self) -> Iterator[str]:
@@ -110,7 +112,7 @@ class SafetensorsWeights(Mapping[str, Tensor]):
         if any(name in names for name in PICKLE_FILES):
             reason = "its weights are pickled; only safetensors are read, as a pickle can run code"
             if (files.read_json(CONFIG) or {}).get("num_hidden_layers") == 1:
-                reason += ". With one layer it may be an EAGLE draft head, which is not supported"
+                reason += ". With one layer it may be an EAGLE head; give that as the draft"
             return reason
         where = " in the cache, and the hub cannot be reached" if files.is_cache_only else ""
         return refusals.for_files(names) or f"found no {SINGLE_FILE}{where}"
@@ -134,7 +136,7 @@ class DecoderSource:
         unused: The stored names of those.
     """
 
-    def __init__(self, weights: SafetensorsWeights, files: ModelFiles) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], files: ModelFiles) -> None:
         self._weights, self._files = weights, files
         self.unused = set(weights)
 
@@ -143,13 +145,22 @@ class DecoderSource:
         spellings = (name, name.removeprefix("model."), f"model.{name}")
         return next((spelling for spelling in spellings if spelling in self._weights), None)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Returns the shape that a tensor is stored in."""
+        return tuple(self._take(name).shape)
+
+    def read_integers(self, name: str, count: int) -> Tensor:
+        """Returns a tensor that must be `[count]` integers, as int64."""
+        tensor = self._take(name)
+        if tensor.shape != (count,) or tensor.is_floating_point():
+            raise self._files.error(
+                f"{name} must hold {count} integers, not {tensor.dtype} {list(tensor.shape)}"
+            )
+        return tensor.long()
+
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """See `WeightSource.read`."""
-        stored = self.stored_name(name)
-        if stored is None:
-            raise self._files.error(refusals.for_missing(name, self._weights))
-        self.unused.discard(stored)
-        tensor = self._weights[stored]
+        tensor = self._take(name)
         if tensor.shape != shape:
             raise self._files.error(
                 f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}"
@@ -157,6 +168,13 @@ class DecoderSource:
         if tensor.dtype not in (*FLOAT_DTYPES, torch.float64):
             raise self._files.error(f"{name} is stored as {tensor.dtype}, which is not supported")
         return tensor.float() if tensor.dtype == torch.float64 else tensor
+
+    def _take(self, name: str) -> Tensor:
+        stored = self.stored_name(name)
+        if stored is None:
+            raise self._files.error(refusals.for_missing(name, self._weights))
+        self.unused.discard(stored)
+        return self._weights[stored]
 
 
 class RandomWeights:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 
+from specstep.audit.head import check_head
 from specstep.audit.report import AuditReport, Finding
 from specstep.audit.statistics import check_false_alarm_rate, fit_uniform
 from specstep.core.errors import RequestError
@@ -65,7 +66,7 @@ def audit_llm(
         findings.append(_test_distribution(llm, prompts, params, samples, false_alarm_rate))
     if llm.engine.num_ranks > 1:
         findings.append(_check_ranks(llm.engine.num_ranks, before, llm.engine.stats()))
-    return AuditReport(findings, false_alarm_rate)
+    return AuditReport(findings + check_head(llm, prompts), false_alarm_rate)
 
 
 def _check_ranks(size: int, before: ExecutorStats, after: ExecutorStats) -> Finding:

@@ -27,7 +27,8 @@ class ModelFlags:
 
     model: Annotated[str | None, Option(help="The target: a hub name or a folder.")] = None
     tokenizer: Annotated[str | None, Option(help="Another model's, for the target.")] = None
-    draft: Annotated[str | None, Option(help="A smaller model, or ngram.")] = None
+    draft: Annotated[str | None, Option(help="A smaller model, a head, mtp or ngram.")] = None
+    draft_layers: Annotated[str | None, Option(help="What a head reads: 2,16,29 or norm.")] = None
     draft_len: Annotated[str, Option(help="Drafts a step: a number, or auto.")] = "auto"
     verification: Annotated[str, Option(help="auto, rejection, block or coupled.")] = "auto"
     enable_mixed_sampler: Annotated[bool, Option(help="Draw drafts, not their argmax.")] = True
@@ -54,6 +55,9 @@ class ModelFlags:
         arguments = dataclasses.asdict(self)
         if self.draft_len.isdecimal():
             arguments["draft_len"] = int(self.draft_len)
+        if self.draft_layers is not None:
+            words = map(str.strip, self.draft_layers.split(","))
+            arguments["draft_layers"] = [int(word) if word.isdecimal() else word for word in words]
         for name in ("quantization", "draft_quantization"):
             if arguments[name].lower() == "none":
                 arguments[name] = None

@@ -1,0 +1,80 @@
+"""The native networks of EAGLE-3, EAGLE-1 and MiMo's MTP layer: a way in, and ordinary layers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from specstep.models.architecture import Architecture
+from specstep.models.batching import Span, flatten_spans
+from specstep.models.decoder_weights import LayerWeights
+from specstep.models.heads.host import Embedding, Host, OutputLayer
+from specstep.ops.backend import RmsNorm
+from specstep.ops.reference import rms_norm
+
+Entry: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From tokens' embeddings and states to the first layer's attention input and its residual."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EagleParts:
+    """What tells one such head from another.
+
+    Attributes:
+        read: See `ShiftedNetwork.read`.
+        enter: Joins embeddings and states.
+        layers: The first may lack its attention norm.
+        final_norm: Comes before the output layer, if there is one.
+        passes_on_normed: Whether the next draft's state is taken after that norm.
+    """
+
+    read: Callable[[Tensor], Tensor]
+    embed: Embedding
+    enter: Entry
+    layers: Sequence[LayerWeights]
+    final_norm: RmsNorm | None
+    output_layer: OutputLayer
+    passes_on_normed: bool
+
+
+class EagleNetwork:
+    """A `ShiftedNetwork` on specstep's own kernels."""
+
+    runs_side_drafts = True
+
+    def __init__(
+        self, host: Host, model: Architecture, parts: EagleParts, stored: torch.dtype, nbytes: int
+    ) -> None:
+        self.weight_bytes, self._parts, self._backend = nbytes, parts, host.backend
+        self._vocab_size = host.target.vocab_size
+        specs = host.attention_specs(model, parts.layers, first_key=1)
+        self._layers = list(zip(parts.layers, host.allocate(model, stored), specs, strict=True))
+
+    def read(self, taps: Tensor) -> Tensor:
+        """See `ShiftedNetwork.read`."""
+        return self._parts.read(taps)
+
+    def run(
+        self, request_ids: Sequence[int], spans: Sequence[Span], states: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """See `ShiftedNetwork.run`."""
+        parts, backend = self._parts, self._backend
+        token_ids, batch, wanted = flatten_spans(spans, self._vocab_size, backend.device)
+        x, residual = parts.enter(parts.embed(token_ids), states)
+        for number, (layer, cache, spec) in enumerate(self._layers, 1):
+            assert layer.qkv is not None
+            qkv = backend.linear(x, layer.qkv, norm=layer.attention_norm)
+            attended = backend.attention(qkv, cache, batch, spec)
+            if number == len(self._layers) and len(wanted) < len(x):
+                attended, residual = attended[wanted], residual[wanted]
+                if not len(wanted):
+                    return residual.new_empty((0, self._vocab_size)), residual
+            x = layer.output.apply(attended, residual=residual)
+            x = residual = layer.down.apply(layer.gate_up.apply(x, layer.mlp_norm), residual=x)
+        logits = parts.output_layer(x, parts.final_norm)
+        return logits, rms_norm(x, parts.final_norm) if parts.passes_on_normed else x
+
+    def free(self, request_id: int) -> None:
+        """Does nothing: its cache is all in the pages."""

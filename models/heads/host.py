@@ -1,0 +1,154 @@
+"""What a head takes from its target: its pages, and any vocabulary that the head lacks."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from specstep.core.feed import FINAL_NORM
+from specstep.models.architecture import Architecture
+from specstep.models.decoder_weights import EMBEDDING, HEAD, WeightPacker
+from specstep.models.memory import allocate_pages, cache_dtype
+from specstep.models.native_engine import NativeEngine
+from specstep.models.options import EngineOptions
+from specstep.models.paged_cache import PagedCache
+from specstep.models.weights import DecoderSource, WeightSource
+from specstep.ops.backend import AttentionSpec, KvPages, RmsNorm
+from specstep.ops.reference import rms_norm
+from specstep.ops.select import select_backend
+
+Embedding: TypeAlias = Callable[[Tensor], Tensor]
+"""From `[rows]` int64 ids to `[rows, hidden]`."""
+OutputLayer: TypeAlias = Callable[[Tensor, RmsNorm | None], Tensor]
+"""From `[rows, hidden]`, and a norm to apply first, to `[rows, the target's vocabulary]`."""
+
+# A request may hold this many pages for drafts that its target has no room set aside for.
+_SPARE_PAGES = 6
+
+
+@dataclass(frozen=True)
+class TargetWeights:
+    """Where the target's embedding and output layer are stored."""
+
+    source: WeightSource
+    names: tuple[str, str]
+    shape: tuple[int, int]
+
+
+class Host:
+    """A loaded target, as the place where a head is to run. Each rank holds all of the head.
+
+    Args:
+        target: A `NativeEngine` or a `TransformersEngine`.
+        options: The head's.
+        stored: Lets the head pack a native target's vocabulary again, whole and in its own type.
+
+    Attributes:
+        cache: The target's pages if it has any, so that hits and preemption cover both.
+        shares_pages: Whether they are.
+    """
+
+    def __init__(self, target: Any, options: EngineOptions, stored: TargetWeights | None) -> None:
+        self.target, self.options, self._stored = target, options, stored
+        self.backend = select_backend(options.device)
+        self.hidden_size: int = target.hidden_size
+        self.num_layers: int = target.num_layers
+        self.shares_pages = isinstance(target, NativeEngine)
+        num_pages = target.cache_tokens // options.page_size + _SPARE_PAGES * options.max_batch_size
+        self.cache = target.cache if self.shares_pages else PagedCache(num_pages, options.page_size)
+
+    def packer(self, source: WeightSource, model: Architecture) -> WeightPacker:
+        """Returns what packs the head's weights."""
+        return WeightPacker(source, model, self.backend, self.options)
+
+    def allocate(self, model: Architecture, stored: torch.dtype) -> list[KvPages]:
+        """Allocates the cache of each of the head's layers."""
+        options = replace(self.options, page_size=self.cache.page_size)
+        kv_width, dtype = model.num_kv_heads * model.head_dim, cache_dtype(stored, options)
+        return allocate_pages(model, kv_width, self.cache.pool.num_pages, dtype, options)
+
+    def check_layers(self, layers: Sequence[int], count: int) -> None:
+        """Raises `ValueError` unless these are `count` layers that the target has."""
+        if len(layers) != count:
+            raise ValueError(f"it reads {count} of the target's layers, not {len(layers)}")
+        if bad := [layer for layer in layers if not FINAL_NORM <= layer <= self.num_layers]:
+            raise ValueError(
+                f"it reads the state after {bad[0]} layers, but the target has {self.num_layers}"
+            )
+
+    def embedding(self, source: DecoderSource, model: Architecture) -> Embedding:
+        """Returns the head's own embedding if it has one, and else the target's."""
+        if source.stored_name(f"{EMBEDDING}.weight"):
+            matrix = source.read(f"{EMBEDDING}.weight", (model.vocab_rows, model.hidden_size))
+        elif self._stored and self.target.is_split:
+            matrix = self._stored.source.read(f"{self._stored.names[0]}.weight", self._stored.shape)
+        else:
+            return self.target.embed
+        # A pass reads a few of its rows, so it does not count towards the head's cost.
+        weight = self.backend.pack([matrix], quantization=self.options.quantization)
+        return partial(self.backend.embed, weight)
+
+    def output_layer(
+        self, source: DecoderSource, packer: WeightPacker, model: Architecture, rows: int | None
+    ) -> OutputLayer:
+        """Returns the head's own output layer, of `rows` tokens if given, or the target's."""
+        vocab, rows = self.target.vocab_size, rows or model.vocab_rows
+        ids = _target_ids(source, rows, model.vocab_rows)
+        is_alike = self.options.quantization == getattr(self.target, "quantization", None)
+        if source.stored_name(f"{HEAD}.weight"):
+            matrix = source.read(f"{HEAD}.weight", (rows, model.hidden_size))
+        elif self._stored and (self.target.is_split or not is_alike or ids is not None):
+            matrix = self._stored.source.read(f"{self._stored.names[1]}.weight", self._stored.shape)
+            matrix = matrix if ids is None else matrix[ids]
+        else:
+            packer.nbytes += self.target.output_layer_bytes
+            return partial(_borrowed, self.target.output_layer, ids)
+        if ids is None:
+            weight = packer.pack([matrix[:vocab]])
+            return lambda x, norm: self.backend.linear(x, weight, norm=norm)
+        weight, ids = packer.pack([matrix[ids < vocab]]), ids[ids < vocab].to(self.backend.device)
+        linear = self.backend.linear
+        return lambda x, norm: _widened(linear(x, weight, norm=norm), ids, vocab)
+
+    def attention_specs(
+        self, model: Architecture, layers: Sequence[Any], **options: Any
+    ) -> list[AttentionSpec]:
+        """Describes the attention of each of the head's `LayerWeights`."""
+        rotary = model.rotary.table(self.target.max_seq_len).to(self.backend.device)
+        kv_head_of = [
+            head * model.num_kv_heads // model.num_heads for head in range(model.num_heads)
+        ]
+        shared = (tuple(kv_head_of), model.head_dim, model.head_dim**-0.5, rotary)
+        return [
+            AttentionSpec(*shared, window, layer.q_norm, layer.k_norm, **options)
+            for layer, window in zip(layers, model.windows, strict=True)
+        ]
+
+
+def _target_ids(source: DecoderSource, rows: int, vocab_rows: int) -> Tensor | None:
+    """Reads which of the target's tokens a reduced output layer has. `d2t` holds offsets."""
+    source.unused -= {"d2t", "t2d"}
+    if rows == vocab_rows:
+        return None
+    ids = source.read_integers("d2t", rows) + torch.arange(rows)
+    if ids.min() < 0 or ids.max() >= vocab_rows or len(ids.unique()) < rows:
+        raise ValueError(f"its d2t does not give {rows} different tokens among {vocab_rows}")
+    return ids
+
+
+def _widened(logits: Tensor, ids: Tensor, vocab: int) -> Tensor:
+    return logits.new_full((len(logits), vocab), -math.inf).index_copy_(1, ids, logits)
+
+
+def _borrowed(
+    layer: Callable[[Tensor], Tensor], ids: Tensor | None, x: Tensor, norm: RmsNorm | None
+) -> Tensor:
+    logits = layer(rms_norm(x, norm))
+    if ids is None:
+        return logits
+    ids = ids[ids < logits.shape[1]].to(logits.device)
+    return _widened(logits[:, ids], ids, logits.shape[1])
