@@ -1,11 +1,16 @@
 """The models that suites make for themselves."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import save_file
+
+from specstep.models.architecture import Architecture
+from specstep.models.weights import RandomWeights
 
 
 def write_misleading(draft: str, folder: Path, **options: Any) -> None:
@@ -17,6 +22,27 @@ def write_misleading(draft: str, folder: Path, **options: Any) -> None:
     model.config.tie_word_embeddings = False
     model.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(draft, **options).save_pretrained(folder)
+
+
+def write_random_head(target: dict[str, Any], folder: Path) -> None:
+    """Writes an EAGLE-3 head of one of the target's layers, with a quarter of its vocabulary."""
+    model = Architecture.from_config(target)
+    width, inner, rows = model.hidden_size, model.mlp_size, model.vocab_rows // 4
+    queries, keys = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
+    layer = {"self_attn.q_proj": (queries, 2 * width), "self_attn.o_proj": (width, queries)}
+    layer |= {f"self_attn.{name}_proj": (keys, 2 * width) for name in "kv"}
+    layer |= {f"mlp.{name}_proj": (inner, width) for name in ("gate", "up")}
+    shapes: dict[str, Any] = {f"midlayer.{name}": shape for name, shape in layer.items()}
+    shapes |= {"midlayer.mlp.down_proj": (width, inner), "fc": (width, 3 * width), "norm": (width,)}
+    norms = ("input_layernorm", "hidden_norm", "post_attention_layernorm")
+    shapes |= {"lm_head": (rows, width)} | {f"midlayer.{name}": (width,) for name in norms}
+    draw = RandomWeights(torch.device("cpu"), torch.bfloat16, 0).read
+    tensors = {f"{name}.weight": draw(f"{name}.weight", shape) for name, shape in shapes.items()}
+    save_file(tensors | {"d2t": 3 * torch.arange(rows)}, folder / "model.safetensors")
+    depth = len(model.windows)
+    own: dict[str, Any] = {"num_hidden_layers": 1, "layer_types": None, "draft_vocab_size": rows}
+    own["eagle_aux_hidden_state_layer_ids"] = [min(2, depth), depth // 2, max(depth - 3, 0)]
+    (folder / "config.json").write_text(json.dumps(target | own))
 
 
 def write_tiny_pair(folder: Path) -> tuple[Path, Path]:

@@ -54,7 +54,7 @@ def transformers_engine(run: Run) -> TransformersSpec:
     """Returns transformers in its faster dtype, assisted by the first draft that is a model."""
     llm = run.config.llm
     names = ("model", "device", "revision", "draft_revision", "trust_remote_code")
-    draft = next((draft for draft in run.config.drafts if draft != "ngram"), None)
+    draft = next(filter(run.is_whole_model, run.config.drafts), None)
     specs = {
         dtype: TransformersSpec(draft=draft, dtype=dtype, **{name: llm[name] for name in names})
         for dtype in run.config.transformers_dtypes

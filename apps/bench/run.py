@@ -13,6 +13,8 @@ from specstep.apps.bench.figures import Record, Totals
 from specstep.apps.bench.prompts import Prompt, one_for_each_task, user_message
 from specstep.apps.bench.results import Results
 from specstep.apps.bench.turns import in_turn
+from specstep.models.files import ModelFiles
+from specstep.models.heads.stored import StoredHead
 from specstep.models.loaded_model import open_model
 
 Arms: TypeAlias = Mapping[str, tuple[EngineSpec, Work]]
@@ -114,6 +116,11 @@ class Run:
             "enable_prefix_caching": False,
         }
         return OwnSpec(tuple((arguments | changes).items()))
+
+    def is_whole_model(self, draft: str) -> bool:
+        """Says whether a draft is neither a head nor `ngram`."""
+        revision = self.config.llm["draft_revision"]
+        return draft not in ("ngram", "mtp") and not StoredHead.find(ModelFiles(draft, revision))
 
     def encode(self, prompt: Prompt | str) -> list[int]:
         """Returns a prompt's tokens, through the chat template if the model has one."""

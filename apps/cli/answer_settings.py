@@ -18,6 +18,7 @@ from specstep.core.outputs import RequestOutput
 from specstep.core.sampling_params import SamplingParams
 from specstep.llm import LLM
 from specstep.models.checkpoint import Checkpoint
+from specstep.models.loaded_model import open_model
 
 VERSION = 1
 
@@ -115,14 +116,15 @@ class AnswerSettings:
         if params.draft_len is not None:
             arguments["draft_len"] = params.draft_len
         settings = {name: arguments[name] for name in names}
+        settings["draft_layers"] = arguments["draft_layers"] and list(arguments["draft_layers"])
         return settings | {"draft": self._draft, "prediction": _shorten(params.prediction)}
 
     @cached_property
     def _draft(self) -> str | None:
         draft, revision = self._flags.draft, self._flags.draft_revision
-        if draft is None or draft == "ngram":
+        if draft in (None, "ngram", "mtp"):
             return draft
-        return _digest_model(Checkpoint.open(draft, revision=revision))
+        return _digest_model(open_model(draft, revision=revision, may_be_head=True))
 
 
 def _describe_params(params: SamplingParams) -> dict[str, Any]:

@@ -57,7 +57,9 @@ class ModelFlags:
             arguments["draft_len"] = int(self.draft_len)
         if self.draft_layers is not None:
             words = map(str.strip, self.draft_layers.split(","))
-            arguments["draft_layers"] = [int(word) if word.isdecimal() else word for word in words]
+            arguments["draft_layers"] = tuple(
+                int(word) if word.isdecimal() else word for word in words
+            )
         for name in ("quantization", "draft_quantization"):
             if arguments[name].lower() == "none":
                 arguments[name] = None

@@ -15,7 +15,7 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen2 import modeling_qwen2 as qwen2
 
 from specstep import ModelDrafter, PyExecutor, load_engine
-from support.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from support.checkpoints import LOG_ZERO, VOCAB_SIZE, tiny_checkpoint
 from support.engines import make_sampler
 
 DEPTH, WIDTH = 7, 64
@@ -168,6 +168,18 @@ def mimo(folder):
     tensors = load_file(target / "model.safetensors") | own
     write_head(target, stored | {"num_nextn_predict_layers": 1}, tensors)
     return Head(target, "mtp", _shifted_reference(lambda tokens: states(tokens)[-1], step))
+
+
+def table_head(path, target, logits_table):
+    """Writes an EAGLE head for a table model, whose logits after token `i` are the table's."""
+    config = json.loads((target / "config.json").read_text())
+    stored = load_file(target / "model.safetensors")
+    rows, width = stored["model.embed_tokens.weight"].shape
+    table = torch.as_tensor(logits_table, dtype=torch.float32).clamp(min=LOG_ZERO)
+    tensors = {name: value for name, value in stored.items() if ".layers.0." in name}
+    tensors["fc.weight"] = torch.eye(width, 2 * width)
+    tensors["lm_head.weight"] = nn.functional.pad(table.expand(rows, rows).T, (0, width - rows))
+    return write_head(path, config, {name: value.contiguous() for name, value in tensors.items()})
 
 
 HEADS = {"eagle3": eagle3, "eagle1": eagle1, "mimo": mimo}

@@ -17,10 +17,10 @@ def measure(run: Run) -> None:
     for precision in run.selection.precisions:
         given = dict(run.own(precision).arguments)
         target = tuple((name, given[name]) for name in _TARGET_OPTIONS.split())
-        names = ("draft", "draft_revision", "enable_prefix_caching")
+        names = ("draft", "draft_revision", "draft_layers", "enable_prefix_caching")
         llm = OwnSpec(target + tuple((name, given[name]) for name in names))
         draft = {"model": given["draft"], "revision": given["draft_revision"]}
-        draft["trust_remote_code"] = given["trust_remote_code"]
+        draft |= {name: given[name] for name in ("trust_remote_code", "draft_layers")}
         loop = LoopSpec(target, tuple(draft.items()))
         for size in _BATCHES:
             work = replace(questions(run, size, run.config.max_tokens), **MODES["sampled"])

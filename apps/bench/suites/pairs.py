@@ -44,7 +44,7 @@ def measure(run: Run) -> None:
     fixed: dict[str, int | None] = {"plain": 0, f"{_DRAFT_LEN} drafts": _DRAFT_LEN}
     for precision in run.selection.precisions:
         own = partial(run.own, precision, device="cpu")
-        foreign = own(draft=FOREIGN_DRAFT, draft_revision=None)
+        foreign = own(draft=FOREIGN_DRAFT, draft_revision=None, draft_layers=None)
         for case, spec, lengths in (
             ("through transformers", own(backend="transformers"), fixed),
             (f"with {FOREIGN_DRAFT}", foreign, fixed | {"auto": None}),

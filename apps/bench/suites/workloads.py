@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from specstep.apps.bench import peers
-from specstep.apps.bench.checkpoints import write_misleading
+from specstep.apps.bench.checkpoints import write_misleading, write_random_head
+from specstep.models.loaded_model import open_model
 from specstep.apps.bench.engines.base import Work
 from specstep.apps.bench.engines.own import OwnEngine
 from specstep.apps.bench.figures import Record, Tables
@@ -62,12 +63,18 @@ def worst_case(run: Run) -> None:
     source = {"revision": config.llm["draft_revision"]}
     source["trust_remote_code"] = config.llm["trust_remote_code"]
     with tempfile.TemporaryDirectory() as folder:
-        write_misleading(config.drafts[0], Path(folder), **source)
+        if run.is_whole_model(config.drafts[0]):
+            write_misleading(config.drafts[0], Path(folder), **source)
+        else:
+            write_random_head(
+                open_model(config.llm["model"], revision=config.llm["revision"]).config,
+                Path(folder),
+            )
         for precision in run.selection.precisions:
             turns = [run.plain_and_speculative(run.own(precision), batched)] * config.turns
             run.take_turns("worst-case", precision, f"batch {_FULL_BATCH}", turns, rehearses=True)
 
-            spec = run.own(precision, draft=folder, draft_revision=None)
+            spec = run.own(precision, draft=folder, draft_revision=None, draft_layers=None)
             turns = [run.plain_and_speculative(spec, work) for work in works[: config.turns]]
             run.take_turns("worst-case", precision, "a draft model that is never right", turns)
 

@@ -25,6 +25,7 @@ from support.rank_checks import (
     RANK,
     WORLD,
     assert_same_everywhere,
+    folder,
     load,
     main,
     mismatches,
@@ -92,6 +93,20 @@ def check_rank_0_breaks_a_tie():
             assert set(part.outputs[0].token_ids) == {4}
             assert_same_everywhere((part.outputs[0].token_ids, engine.num_cached(0)))
         assert mismatches(llm) == llm.engine.executor.stats.steps
+
+
+def check_a_head_stays_in_lockstep_whatever_rank_1_sees():
+    """Near the context limit, with a tie, and with requests of all lengths."""
+    prompts = [[0] * 30, [1] * 5, [2] * 17]
+    options = [params(None), SEEDED, params(temperature=1)]
+    with load(folder("tie-head"), target="tie", draft_len=4, max_seq_len=32) as llm:
+        target, head = engines(llm)
+        after(target, "forward", lambda outputs, _: outputs.logits[:, 5].add_(1e-6))
+        after(head, "forward", lambda logits, _: logits[:, 3].add_(9))
+        results = llm.generate(prompts, options)
+        assert results[0].outputs[0].token_ids == [4, 4]
+        assert_same_everywhere([result.outputs[0].token_ids for result in results])
+        assert mismatches(llm) and results[1].speculation.accepted and is_idle(llm)
 
 
 def check_strict_ranks_name_the_step_the_request_and_the_rank():
