@@ -8,6 +8,8 @@ from specstep import LlmRequest, SamplingParams, ScheduledRequests, SpecstepErro
 from support.heads import FEW_TOKENS, assert_drafts_follow, head_executor
 from support.native import random_tokens
 
+pytestmark = pytest.mark.filterwarnings("ignore:the target has kept")
+
 
 def request(request_id, prompt, max_tokens=12, **options):
     params = SamplingParams(max_tokens=max_tokens, allowed_token_ids=FEW_TOKENS, **options)

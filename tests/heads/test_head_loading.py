@@ -47,11 +47,11 @@ def test_the_layers_that_are_read_are_logged(heads, tmp_path, caplog, config, gi
     [
         ({"num_attention_heads": 2}, "hidden size of 64, but .* has 32"),
         ({"vocab_size": 100}, "vocabulary of 258, but .* has 100"),
-        ({"num_hidden_layers": 4}, "after 5 layers, but the target has 4"),
+        ({"num_hidden_layers": 4}, "after 6 layers, but the target has 4"),
     ],
 )
 def test_a_head_for_another_target_is_refused_with_both_values(heads, tmp_path, target, message):
-    draft = copy_of(heads("eagle3"), tmp_path / "head", **nested(1, 2, 4))
+    draft = copy_of(heads("eagle3"), tmp_path / "head", **nested(1, 2, 5))
     with pytest.raises(ModelLoadError, match=message):
         LLM(
             tiny_checkpoint(tmp_path / "target", **{"num_hidden_layers": DEPTH} | target),

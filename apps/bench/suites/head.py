@@ -15,7 +15,7 @@ _DRAFT_LEN = 4
 
 
 def measure(run: Run) -> None:
-    """A random head's drafts are refused, so the ratio of the speeds is that of the steps' times."""
+    """A random head's drafts are refused, so the speeds' ratio is that of the steps' times."""
     llm, case = run.config.llm, f"a random head, {_DRAFT_LEN} drafts"
     target = open_model(llm["model"], revision=llm["revision"])
     works = [

@@ -8,12 +8,12 @@ from typing import Any
 
 from specstep.apps.bench import peers
 from specstep.apps.bench.checkpoints import write_misleading, write_random_head
-from specstep.models.loaded_model import open_model
 from specstep.apps.bench.engines.base import Work
 from specstep.apps.bench.engines.own import OwnEngine
 from specstep.apps.bench.figures import Record, Tables
 from specstep.apps.bench.run import Run
 from specstep.apps.bench.texts import EDITS, PASSAGE, QUESTIONS
+from specstep.models.loaded_model import open_model
 
 _PREFILL_TOKENS = 512
 _PREFIX_TOKENS = 1000
