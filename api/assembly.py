@@ -35,6 +35,11 @@ Draft: TypeAlias = tuple[Checkpoint, Translation | None] | StoredHead | str
 
 def assemble(settings: Settings, ranks: Communicator) -> tuple[Checkpoint, PyExecutor]:
     """Returns the target's checkpoint and an executor that runs it."""
+    size = settings.max_total_draft_tokens
+    if size and (isinstance(settings.draft, Drafter | None) or settings.draft == "ngram"):
+        raise ValueError(
+            f"max_total_draft_tokens needs a draft model to grow trees, not {settings.draft!r}"
+        )
     target = open_checkpoint(settings, ranks)
     draft, fraction = None, settings.cache_fraction
     if not (isinstance(settings.draft, Drafter | None) or settings.draft == "ngram"):
@@ -68,7 +73,7 @@ def assemble(settings: Settings, ranks: Communicator) -> tuple[Checkpoint, PyExe
     sampler = TorchSampler(args, ranks, strict_ranks=settings.strict_ranks)
     drafter = settings.draft if isinstance(settings.draft, Drafter) else None
     if draft:
-        drafter = ModelDrafter(load_draft(draft, own, engine), sampler, MAX_DRAFT_LEN)
+        drafter = ModelDrafter(load_draft(draft, own, engine), sampler, size or MAX_DRAFT_LEN, size)
 
     length, budget = None if settings.draft_len == "auto" else settings.draft_len, None
     if drafter is None or length is None:

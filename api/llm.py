@@ -41,6 +41,8 @@ class LLM:
             the number of the target's layers before it, or `"norm"` for the last after the norm.
         draft_len: A number fixes the drafts a step. `"auto"` chooses them for speed, and also
             copies from the prompt and the output where they repeat.
+        max_total_draft_tokens: Up to 64. With a fixed `draft_len`, a larger number makes a tree of
+            that depth and that many drafts. Under `"auto"` it is a cap.
         verification: `"auto"` is `"coupled"` for seeded requests and `"block"` for the rest.
         enable_mixed_sampler: Off, drafts are the draft's likeliest tokens and no logits are kept.
         quantization: `"int8"` quantises the target. Otherwise its weights stay as stored.
@@ -80,6 +82,7 @@ class LLM:
         draft: str | os.PathLike[str] | torch.nn.Module | Drafter | None = None,
         draft_layers: Sequence[int | Literal["norm"]] | None = None,
         draft_len: int | Literal["auto"] = "auto",
+        max_total_draft_tokens: int | None = None,
         verification: Literal["auto", "rejection", "block", "coupled"] = "auto",
         enable_mixed_sampler: bool = True,
         quantization: Literal["int8"] | None = None,

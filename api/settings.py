@@ -9,6 +9,7 @@ import torch
 
 from specstep.core.feed import FINAL_NORM
 from specstep.core.sampling_params import MAX_DRAFT_LEN
+from specstep.core.tree import check_tree_size
 from specstep.core.validation import bad_value, check_choice, check_int
 from specstep.drafter import Drafter
 from specstep.drafter.pattern_pool import PoolRule
@@ -25,6 +26,7 @@ class Settings:
     draft: Any = None
     draft_len: int | Literal["auto"] = "auto"
     draft_layers: Sequence[int | str] | None = None
+    max_total_draft_tokens: int | None = None
     verification: Literal["auto", "rejection", "block", "coupled"] = "auto"
     enable_mixed_sampler: bool = True
     quantization: Literal["auto", "int8"] | None = None
@@ -59,6 +61,9 @@ class Settings:
         if self.draft_len != "auto":
             check_int('draft_len, if not "auto",', self.draft_len, 0, MAX_DRAFT_LEN)
         self.resolve_layers()
+        check_tree_size(
+            self.max_total_draft_tokens, 1 if self.draft_len == "auto" else self.draft_len
+        )
         check_choice("verification", self.verification, ("auto", "rejection", "block", "coupled"))
         check_choice("quantization", self.quantization, ("auto", None, "int8"))
         check_choice("draft_quantization", self.draft_quantization, ("auto", None, "int8"))

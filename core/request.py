@@ -20,6 +20,7 @@ from specstep.core.step import NO_DRAFT
 from specstep.core.step_views import StepViews
 from specstep.core.text import OutputText, Tokenizer, own_eos
 from specstep.core.token_hash import extend_hash
+from specstep.core.tree import check_parents
 from specstep.core.validation import check_int, check_token_ids
 
 
@@ -170,6 +171,8 @@ class LlmRequest(StepViews):
         Args:
             hidden_layers: The drafter's.
         """
+        if self.draft.parents is not None:
+            check_parents(self.request_id, self.draft.parents, len(self.draft.tokens))
         return Feed(
             self.request_id,
             self.tokens,
@@ -203,7 +206,7 @@ class LlmRequest(StepViews):
         tokens: Sequence[int],
         max_seq_len: int,
         logprobs: Sequence[TokenLogprobs] = (),
-        took_side_draft: bool = False,
+        side_path: Sequence[int] = (),
     ) -> int:
         """Appends one step's tokens, up to the first at which plain decoding would stop.
 
@@ -211,13 +214,14 @@ class LlmRequest(StepViews):
             tokens: The accepted drafts and then the target's own token.
             max_seq_len: The context limit.
             logprobs: One entry for each token, if the request asked for them.
-            took_side_draft: Whether the last accepted draft is one.
+            side_path: The places among the drafts of the last accepted ones, if off the chain.
 
         Returns:
             The number of tokens appended.
         """
-        num_drafts, num_accepted = len(self.draft.chain), len(tokens) - 1
-        is_corrected = num_accepted < num_drafts and not took_side_draft
+        num_drafts, num_accepted, parents = self.draft.depth, len(tokens) - 1, self.draft.parents
+        end = side_path[-1] if side_path else num_accepted - 1
+        is_corrected = num_accepted < num_drafts if parents is None else end in parents
         last: TokenSource = "corrected" if is_corrected else "bonus"
         kept = 0
         if self.sampling_params.max_tokens == 0:
@@ -232,7 +236,7 @@ class LlmRequest(StepViews):
         self.speculation += step
         if self.draft.is_predicted:
             self.prediction_speculation += step
-        self._end_step(step.accepted, took_side_draft)
+        self._end_step(step.accepted, max(step.accepted - num_accepted + len(side_path), 0))
         return kept
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 from torch import Tensor
 
 from specstep.core.feed import chain_length
+from specstep.core.tree import paths_of
 
 Cost: TypeAlias = Callable[[int], float]
 """The seconds of a model's pass, by its rows."""
@@ -36,7 +37,7 @@ class Odds(NamedTuple):
     Attributes:
         undrafted: Of one that is yet to be drawn.
         drawn: By the level of the draft model's confidence.
-        side: Of a side draft, by its level, if the chain's draft is refused.
+        side: Of a side draft, by its level, if its parent is kept and the first child is not.
     """
 
     undrafted: float
@@ -51,13 +52,15 @@ class Share(NamedTuple):
         chunk: The positions of a prompt that the step runs.
         depth: The most drafts in a row, if the plan says.
         copy: The drafts, if they are to be copied.
-        odds: Given if the drafter may stop short of `depth` and add side drafts, as pays.
+        odds: Given if the drafter may stop short of `depth` and of `size`, as pays.
+        size: The most drafts in a tree, if the plan says; 0 for a chain.
     """
 
     chunk: range | None = None
     depth: int | None = None
     copy: Copy | None = None
     odds: Odds | None = None
+    size: int | None = None
 
 
 class Prices(NamedTuple):
@@ -68,14 +71,12 @@ class Prices(NamedTuple):
         speed: The usual tokens a second.
         verify: The target's passes.
         draft: The drafter's.
-        takes_side_drafts: Whether the target runs them.
     """
 
     rows: int
     speed: float
     verify: Cost
     draft: Cost
-    takes_side_drafts: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +98,7 @@ class Draft(NamedTuple):
         is_edited: Whether the tokens were changed after their logits were set.
         is_predicted: Whether they are copied from `SamplingParams.prediction`.
         levels: How sure a model was of each draft of the chain, for a budget to learn from.
-        runners_up: The depth, token and level of each side draft that it could have added.
+        runners_up: The depth, token and level of the best siblings of the chain's drafts.
     """
 
     tokens: Sequence[int] | Tensor = ()
@@ -113,6 +114,13 @@ class Draft(NamedTuple):
     def chain(self) -> Sequence[int] | Tensor:
         """The tokens that follow one another."""
         return self.tokens if self.parents is None else self.tokens[: chain_length(self.parents)]
+
+    @property
+    def depth(self) -> int:
+        """The most drafts that a step could keep."""
+        if not self.parents:
+            return len(self.tokens)
+        return max(map(len, paths_of(self.parents, self.parents)))
 
     @property
     def is_as_drawn(self) -> bool:
@@ -152,15 +160,17 @@ class PassOutput:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """What the target keeps of each chain and adds to it, before any stop rule, on the device.
+    """What the target keeps of the drafts and adds to them, before any stop rule, on the device.
 
     Attributes:
         slots: Those that get tokens, which a prompt does only with its last chunk.
-        table: A row for each of them, as `SamplingKernels.verify` returns it.
+        table: A row for each of them, as `SamplingKernels.verify` returns it for a chain.
+        paths: If any slot has a tree, the places of each one's kept drafts among its drafts.
     """
 
     slots: Sequence[int]
     table: Tensor
+    paths: Sequence[Sequence[int]] | None = None
 
     @property
     def num_accepted(self) -> Tensor:

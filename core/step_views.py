@@ -10,11 +10,17 @@ from specstep.core.watched_list import WatchedList
 
 
 class LastStep(NamedTuple):
-    """What a request's last step verified, without its logits, and how much of that it kept."""
+    """What a request's last step verified, without its logits, and how much of that it kept.
+
+    Attributes:
+        draft: Its drafts.
+        num_accepted: Those that it kept.
+        num_side_drafts: Those among them that are off the chain, and so not cached.
+    """
 
     draft: Draft = NO_DRAFT
     num_accepted: int = 0
-    took_side_draft: bool = False
+    num_side_drafts: int = 0
 
 
 class StepViews:
@@ -64,8 +70,19 @@ class StepViews:
 
     @property
     def py_draft_parents(self) -> Sequence[int] | None:
-        """`None` for a chain. Otherwise each draft's parent among them, or -1 under the root."""
-        return self._shown.parents
+        """`None` for a chain. Otherwise each draft's parent among them, or -1 under the root.
+
+        Parents come first, and so does the chain that was drawn. The step checks them.
+        """
+        return self.draft.parents if self.draft.parents is not None else self._shown.parents
+
+    @py_draft_parents.setter
+    def py_draft_parents(self, parents: Sequence[int] | Tensor | None) -> None:
+        if parents is not None:
+            parents = parents.tolist() if isinstance(parents, Tensor) else list(parents)
+        is_chain = parents == list(range(-1, len(self.draft.tokens) - 1))
+        self.draft = self.draft._replace(parents=None if is_chain else parents)
+        self.used_draft = self.used_draft._replace(parents=None)
 
     @property
     def py_draft_logits(self) -> Tensor | None:
@@ -109,9 +126,12 @@ class StepViews:
         old = self.draft
         # Even if they are equal: a test that is chosen by the tokens drawn is biased too.
         is_edited = old.is_edited or (old.logits is not None and len(old.tokens) > 0)
-        self.draft = Draft(tokens, old.logits, drawn=old.drawn, is_edited=is_edited)
+        # Parents may be set first. Those of another number of tokens describe another tree.
+        is_same_tree = len(tokens) == len(old.tokens) or not len(old.tokens)
+        parents = old.parents if is_same_tree else None
+        self.draft = Draft(tokens, old.logits, parents, old.drawn, is_edited)
         self.used_draft = NO_DRAFT
 
-    def _end_step(self, num_accepted: int, took_side_draft: bool) -> None:
-        self.last = LastStep(self.draft._replace(logits=None), num_accepted, took_side_draft)
+    def _end_step(self, num_accepted: int, num_side_drafts: int) -> None:
+        self.last = LastStep(self.draft._replace(logits=None), num_accepted, num_side_drafts)
         self.share, self.draft, self.used_draft = NO_SHARE, NO_DRAFT, self.draft

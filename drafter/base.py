@@ -17,13 +17,18 @@ class Drafter(ABC):
     Only `prepare_draft_tokens` must be written. The last three methods state its cost to a budget.
 
     Attributes:
-        max_draft_len: The most drafts that it gives a request in one step.
+        max_draft_len: The most drafts that it gives a request in a row.
+        max_total_draft_tokens: The size of its trees, if it has been given one.
+        makes_trees: Whether it grows a tree of the size that a plan gives.
+        drafts_in_one_pass: Whether only its first draft of a step takes time.
         hidden_layers: The target's layers whose input `observe` needs.
         engines: The models that it runs.
         weighs_each_draft: Whether it stops by itself where a plan's odds and prices say so.
     """
 
     max_draft_len: int = 16
+    max_total_draft_tokens: int | None = None
+    makes_trees = drafts_in_one_pass = False
     hidden_layers: Sequence[int] = ()
     engines: Sequence[ModelEngine] = ()
     weighs_each_draft = False
@@ -34,6 +39,7 @@ class Drafter(ABC):
 
         Any number will do, none included; an executor cuts them to `request.max_drafts`. It reads
         `py_draft_logits` only if the drafts are just those that `TorchSampler.sample_drafts` drew.
+        Set `py_draft_parents` too for a tree.
         """
 
     def observe(  # noqa: B027  Most drafters need only the tokens.

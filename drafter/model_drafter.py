@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import compress, count
+from itertools import accumulate, compress, count
 from typing import Any, cast
 
 import torch
@@ -11,49 +10,25 @@ from torch import Tensor
 
 from specstep.core.errors import SpecstepError
 from specstep.core.feed import Feed
+from specstep.core.processors import may_have_state
 from specstep.core.request import LlmRequest
 from specstep.core.scheduled import ScheduledRequests
-from specstep.core.step import Cost, Draft, PassOutput, shared_length
+from specstep.core.step import Cost, Draft, PassOutput
+from specstep.core.tree import Path, check_tree_size
 from specstep.core.validation import check_int
 from specstep.drafter.base import Drafter
 from specstep.drafter.copier import Copier
+from specstep.drafter.fed_sequence import FedSequence
+from specstep.drafter.forest import Forest
 from specstep.drafter.head_watch import HeadWatch
 from specstep.drafter.lookahead import Lookahead
 from specstep.drafter.pass_cost import PassCost
+from specstep.drafter.tree import add_side_drafts
 from specstep.drafter.weighing import Scales
 from specstep.models.engine import BoundedCache, ModelEngine, logits_of
 from specstep.sampler import SampleState, TorchSampler
+from specstep.sampler.candidates import Candidates
 from specstep.sampler.logprobs import to_host
-
-
-@dataclass(slots=True)
-class _Sequence:
-    """What the draft model has been fed of one request.
-
-    Attributes:
-        tokens: The request's when it last drafted; 0 stands for any that the model does not have.
-        drafts: Those that followed, on a GPU for as long as they are being drawn.
-        limit: The most that fit.
-        num_disputes: The request's at that time.
-        logits: The view of the buffer that it was given.
-    """
-
-    request: LlmRequest
-    tokens: list[int] = field(default_factory=list)
-    drafts: list[int] | Tensor = field(default_factory=list)
-    limit: int = 0
-    num_disputes: int = 0
-    logits: Tensor | None = None
-
-    def count_valid(self) -> int:
-        """Counts the tokens that were fed and that the request still has, its newest aside."""
-        request, start = self.request, len(self.tokens)
-        # Ranks that drafted differently must forget alike, or a split model would fall apart.
-        if len(request.tokens) <= start + 1 or request.num_disputes != self.num_disputes:
-            return min(start, len(request.tokens) - 1)
-        # A new token shows that the sampler has waited for the device, and so for this copy.
-        fed = self.drafts.tolist() if isinstance(self.drafts, Tensor) else self.drafts
-        return start + shared_length(fed[:-1], request.tokens[start:-1])
 
 
 class ModelDrafter(Drafter):
@@ -68,7 +43,9 @@ class ModelDrafter(Drafter):
         sampler: The sampler that will verify the drafts. If it is a `TorchSampler` with
             `enable_mixed_sampler` on, drafts are drawn and their logits kept. Otherwise they are
             the draft's likeliest tokens.
-        max_draft_len: The most drafts a step.
+        max_draft_len: The most drafts in a row.
+        max_total_draft_tokens: A larger number, up to 64, makes a tree of that many drafts, which
+            needs a `TorchSampler` and a target that `runs_side_drafts`. A budget takes it as a cap.
 
     Attributes:
         lookahead: Guesses the drafts, if the engine `has_spare_rows` to try them in.
@@ -76,10 +53,21 @@ class ModelDrafter(Drafter):
 
     weighs_each_draft = True
 
-    def __init__(self, draft_engine: ModelEngine, sampler: Any, max_draft_len: int) -> None:
+    def __init__(
+        self,
+        draft_engine: ModelEngine,
+        sampler: Any,
+        max_draft_len: int,
+        max_total_draft_tokens: int | None = None,
+    ) -> None:
         self.draft_engine, self.engines = draft_engine, [draft_engine]
         self.sampler = sampler
         self.max_draft_len = check_int("max_draft_len", max_draft_len)
+        self.max_total_draft_tokens = check_tree_size(max_total_draft_tokens, max_draft_len)
+        self.makes_trees = isinstance(sampler, TorchSampler)
+        if max_total_draft_tokens and not self.makes_trees:
+            raise ValueError("max_total_draft_tokens needs a TorchSampler to verify the tree")
+        self.drafts_in_one_pass = getattr(draft_engine, "drafts_in_one_pass", False)
         self.lookahead = Copier() if getattr(draft_engine, "has_spare_rows", False) else None
         self._cache = draft_engine if isinstance(draft_engine, BoundedCache) else None
         has_ranks = isinstance(sampler, TorchSampler) and sampler.guard is not None
@@ -90,9 +78,9 @@ class ModelDrafter(Drafter):
             self.hidden_layers = head.hidden_layers
             self.max_draft_len = min(self.max_draft_len, head.max_draft_len)
             self._watch = HeadWatch(head, is_quiet=has_ranks and sampler.ranks.rank > 0)
-        self._sequences: dict[int, _Sequence] = {}
+        self._sequences: dict[int, FedSequence] = {}
         self._logits_buffer = torch.empty(0, 0, 0)
-        self._in_buffer: Sequence[_Sequence] = ()
+        self._in_buffer: Sequence[FedSequence] = ()
 
     @property
     def return_generation_logits(self) -> bool:
@@ -154,7 +142,7 @@ class ModelDrafter(Drafter):
                 self.free(request.request_id)
         return unread
 
-    def _begin(self, request: LlmRequest) -> _Sequence | None:
+    def _begin(self, request: LlmRequest) -> FedSequence | None:
         length, engine = len(request.tokens), self.draft_engine
         # The last draft is never fed, so it needs no room in the draft's own context.
         draft_limit = engine.max_seq_len + 1
@@ -162,7 +150,7 @@ class ModelDrafter(Drafter):
         limit = min(self.max_draft_len, request.room_for_drafts(target_limit), draft_limit - length)
         if limit <= 0 or request.is_finished:
             return None
-        sequence = self._sequences.setdefault(request.request_id, _Sequence(request))
+        sequence = self._sequences.setdefault(request.request_id, FedSequence(request))
         tokens, vocab_size = sequence.tokens, engine.vocab_size
         del tokens[length:]
         tokens += [token if token < vocab_size else 0 for token in request.tokens[len(tokens) :]]
@@ -170,7 +158,7 @@ class ModelDrafter(Drafter):
         fits = self._cache is None or self._cache.reserve(self._feed(sequence), limit - 1)
         return sequence if fits else None
 
-    def _feed(self, sequence: _Sequence) -> Feed:
+    def _feed(self, sequence: FedSequence) -> Feed:
         return Feed(
             sequence.request.request_id,
             sequence.tokens,
@@ -180,29 +168,56 @@ class ModelDrafter(Drafter):
             cache_salt=sequence.request.cache_salt,
         )
 
+    def _plant(self, sequences: list[FedSequence], scheduled: ScheduledRequests) -> Forest | None:
+        """Returns the step's trees, unless its drafts are chains that nobody weighs."""
+        sizes = [self._tree_size(sequence.request) for sequence in sequences]
+        prices = scheduled.prices
+        if not (prices or any(sizes)):
+            return None
+        scales = prices and Scales(prices, len(sequences), self.drafts_in_one_pass)
+        depths = {sequence.request: sequence.limit for sequence in sequences}
+        return Forest(depths, sizes, scales, getattr(self.draft_engine, "runs_side_drafts", False))
+
+    def _tree_size(self, request: LlmRequest) -> int:
+        size = self.max_total_draft_tokens if request.share.size is None else request.share.size
+        return 0 if not size or may_have_state(request.sampling_params.logits_processor) else size
+
     def _run(
-        self, sequences: list[_Sequence], scheduled: ScheduledRequests, first_rows: int
+        self, sequences: list[FedSequence], scheduled: ScheduledRequests, first_rows: int
     ) -> dict[LlmRequest, Draft]:
         first, ahead = sequences[0], None
-        scales = scheduled.prices and Scales(scheduled.prices)
+        forest = self._plant(sequences, scheduled)
+        branching = forest if forest and forest.branches else None
         if self.lookahead and len(sequences) == 1:
             ahead = Lookahead(self.draft_engine, self.lookahead, first.request)
         # A split model's passes must have the same shape on every rank. Where that hangs on the
-        # draws, the ranks compare each. Otherwise a draft that has ended is fed on to its limit.
-        agree = self._may_be_split and bool(scales or ahead)
-        feeds_ended = self._may_be_split and not agree
-        active, takes_pass = list(range(len(sequences))), True
+        # draws, the ranks compare each. Otherwise every feed is padded to the most it could hold.
+        agree = self._may_be_split and bool(scheduled.prices or ahead)
+        is_padded = self._may_be_split and not agree
+        active, is_fed = list(range(len(sequences))), True
         for step in range(first.limit):
-            fed = [r for r, s in enumerate(sequences) if step < s.limit] if feeds_ended else active
+            fed = [r for r, s in enumerate(sequences) if step < s.limit] if is_padded else active
             if not fed:
                 break
+            sides: list[list[Path] | None] = [None] * len(fed)
+            if branching and step and is_fed:
+                sides = [branching.side_drafts(row, row in active, is_padded) for row in fed]
             if ahead:
-                logits = ahead.forward(self._feed(first), first.limit - 1 - step)
+                logits = ahead.forward(self._feed(first), first.limit - 1 - step, sides[0])
             else:
-                logits = self._forward([sequences[row] for row in fed], step)
+                logits = self._forward([sequences[r] for r in fed], step, sides, bool(branching))
             if not active:
                 continue
-            logits = self._fit(logits if len(fed) == len(active) else logits[active])
+            logits, num_rows, found = self._fit(logits), logits.shape[0], []
+            starts = [0, *accumulate(1 + len(side or ()) for side in sides)]
+            if is_padded:
+                starts = [starts[row] for row in active]
+            if branching:
+                places = zip(active, starts, strict=False)
+                forks = [f for r, at in places for f in branching.forks(r, sequences[r].drafts, at)]
+                found = self.sampler.rank_drafts(forks, logits, branching.width) if forks else []
+            if num_rows > len(active):
+                logits = logits[:1] if ahead else logits[starts[: len(active)]]
             if step == 0:
                 tokens = logits.new_empty((len(sequences), 0), dtype=torch.int64)
                 buffer = None if ahead else self._buffer_for(logits, sequences)
@@ -210,17 +225,23 @@ class ModelDrafter(Drafter):
                 buffer[_as_index(active), step] = logits
 
             requests = [sequences[row].request for row in active]
-            new_tokens, confidence = self._choose(requests, logits, tokens, agree)
+            new_tokens, confidence = self._choose(requests, logits, tokens, agree, found)
             tokens = torch.cat((tokens, new_tokens.view(-1, 1)), dim=1)
-            for row, own in zip(active, tokens.tolist() if tokens.is_cpu else tokens, strict=True):
+            is_seen = bool(tokens.is_cpu or branching)
+            chains: dict[int, Any] = dict(
+                zip(active, tokens.tolist() if is_seen else tokens, strict=True)
+            )
+            for row, own in chains.items():
                 sequences[row].drafts = own
 
-            go_on = [not _is_complete(sequences[row]) for row in active]
-            if scales:
-                confidences = confidence.tolist()
-                scheduled.stopwatch.lap(takes_pass * (len(active) if step else first_rows))
-                takes_pass = not (ahead and ahead.has_logits_after(int(first.drafts[-1])))
-                go_on = list(map(min, go_on, scales.go_on(requests, confidences, takes_pass)))
+            go_on = [not sequences[row].is_complete for row in active]
+            if forest:
+                forest.grow(chains, confidence.tolist(), found)
+                is_timed = is_fed and not (step and self.drafts_in_one_pass)
+                scheduled.stopwatch.lap(is_timed * (num_rows if step else first_rows))
+                is_fed = not (ahead and ahead.has_logits_after(int(first.drafts[-1])))
+                takes_pass = is_fed and not self.drafts_in_one_pass
+                go_on = list(map(min, go_on, forest.go_on(active, takes_pass, is_fed)))
             if not all(go_on):
                 active = list(compress(active, go_on))
                 tokens = tokens[_as_index(list(compress(count(), go_on)))] if active else tokens
@@ -232,29 +253,39 @@ class ModelDrafter(Drafter):
             kept = ahead.finish() if ahead else sequence.logits
             kept = self._fit(kept) if kept is not None and self.return_generation_logits else None
             drafts[request] = Draft(own[:], kept, drawn=request.draft.drawn)
-        if not tokens.is_cpu:
+        if not is_seen:
             unseen = [cast(Tensor, sequence.drafts) for sequence in sequences]
             copies = to_host(torch.cat(unseen)).split(list(map(len, unseen)))
             for sequence, own in zip(sequences, copies, strict=True):
                 sequence.drafts = own
-        return scales.finish(drafts) if scales else drafts
+        return forest.finish(drafts) if forest else drafts
 
-    def _forward(self, sequences: list[_Sequence], step: int) -> Tensor:
-        feeds = list(map(self._feed, sequences))
-        for feed in feeds:
+    def _forward(
+        self,
+        sequences: list[FedSequence],
+        step: int,
+        sides: Sequence[list[Path] | None],
+        branches: bool,
+    ) -> Tensor:
+        feeds, needs_logits = list(map(self._feed, sequences)), self.return_generation_logits
+        needs_logits, rows = needs_logits or branches, 0
+        for feed, side in zip(feeds, sides, strict=True):
             if len(feed.drafts) < step:
                 feed.drafts = [*feed.drafts, *[0] * (step - len(feed.drafts))]
+            if side is not None:
+                add_side_drafts(feed, side)
+            feed.return_generation_logits = needs_logits
+            rows += feed.num_logits
         out = logits_of(self.draft_engine.forward(feeds))
-        needs_logits = self.return_generation_logits
         if not isinstance(out, Tensor):
             given = type(out).__name__
-        elif out.dim() in ((2,) if needs_logits else (1, 2)) and len(out) == len(feeds):
+        elif out.dim() in ((2,) if needs_logits else (1, 2)) and len(out) == rows:
             return out
         else:
             given = f"a tensor of shape {list(out.shape)}"
         wanted = "generation logits" if needs_logits else "logits or token ids"
         raise SpecstepError(
-            f"the draft engine was asked for {wanted} for {len(feeds)} rows, but returned {given}"
+            f"the draft engine was asked for {wanted} for {rows} rows, but returned {given}"
         )
 
     def _fit(self, logits: Tensor) -> Tensor:
@@ -267,16 +298,23 @@ class ModelDrafter(Drafter):
         return torch.nn.functional.pad(logits, (0, width - logits.shape[1]), value=-math.inf)
 
     def _choose(
-        self, requests: list[LlmRequest], logits: Tensor, earlier: Tensor, agree: bool
+        self,
+        requests: list[LlmRequest],
+        logits: Tensor,
+        earlier: Tensor,
+        agree: bool,
+        found: list[Candidates],
     ) -> tuple[Tensor, Tensor]:
         """Returns `[n]` next drafts, and the `[n]` top probabilities of their rows."""
         if logits.dim() == 2 and isinstance(self.sampler, TorchSampler):
             drawn = self.return_generation_logits
-            return self.sampler.sample_drafts(requests, logits, earlier, drawn=drawn, agree=agree)
+            return self.sampler.sample_drafts(
+                requests, logits, earlier, drawn=drawn, agree=agree, candidates=found
+            )
         tokens = logits.argmax(-1) if logits.dim() == 2 else logits
         return tokens, torch.ones_like(tokens, dtype=torch.float32)
 
-    def _buffer_for(self, logits: Tensor, sequences: list[_Sequence]) -> Tensor | None:
+    def _buffer_for(self, logits: Tensor, sequences: list[FedSequence]) -> Tensor | None:
         """Returns the `[requests, steps, vocab]` buffer, which is replaced only to grow."""
         if not self.return_generation_logits:
             return None
@@ -296,10 +334,3 @@ class ModelDrafter(Drafter):
 def _as_index(rows: list[int]) -> slice | list[int]:
     """Spells the first rows as a slice, which a GPU needs no copy of."""
     return slice(len(rows)) if rows[-1] == len(rows) - 1 else rows
-
-
-def _is_complete(sequence: _Sequence) -> bool:
-    """Says whether no further draft fits or could be kept."""
-    drafts = sequence.drafts
-    has_ended = isinstance(drafts, list) and drafts[-1] in sequence.request.end_token_ids
-    return has_ended or len(drafts) == sequence.limit

@@ -40,6 +40,9 @@ class NGramDrafter(Drafter):
             self.max_draft_len, self.engines = beside.max_draft_len, beside.engines
             self.hidden_layers = beside.hidden_layers
             self.weighs_each_draft = beside.weighs_each_draft
+            self.max_total_draft_tokens = beside.max_total_draft_tokens
+            self.makes_trees = beside.makes_trees
+            self.drafts_in_one_pass = beside.drafts_in_one_pass
 
     def prepare_draft_tokens(self, scheduled: ScheduledRequests) -> None:
         """Sets `py_draft_tokens` on each generation request; empty where nothing matches."""
@@ -58,7 +61,8 @@ class NGramDrafter(Drafter):
             stopwatch.lap()
             self.beside.prepare_draft_tokens(replace(scheduled, generation_requests=others))
             if not stopwatch.passes:  # It does not time itself.
-                stopwatch.lap(len(others), max(request.max_drafts or 1 for request in others))
+                depth = max(request.max_drafts or 1 for request in others)
+                stopwatch.lap(len(others), 1 if self.drafts_in_one_pass else depth)
 
     def observe(
         self, scheduled: ScheduledRequests, outputs: PassOutput, state: SampleState

@@ -8,10 +8,9 @@ from weakref import WeakKeyDictionary
 
 from specstep.core.request import LlmRequest
 from specstep.core.step import Copy, Odds
+from specstep.drafter.tree import USUAL_ODDS
 
 _MAX_CHANCE = 0.98
-_CONFIDENCE_GUESSES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
-_SHARE_GUESSES = (0.02, 0.06, 0.11, 0.2, 0.3, 0.45, 0.6, 0.8)
 _MATCH_EDGES = (2, 3, 4, 6, 10, 20)
 _HISTORY_GUESSES = (0.15, 0.35, 0.5, 0.6, 0.75, 0.85, 0.92)
 _PREDICTION_GUESSES = (0.5, 0.7, 0.85, 0.9, 0.92, 0.95, 0.95)
@@ -31,7 +30,7 @@ class Kind(NamedTuple):
     guess: float
 
 
-UNDRAFTED = Kind("model", -1, 0.65)
+UNDRAFTED = Kind("model", -1, USUAL_ODDS.undrafted)
 """A token that the model is yet to draft."""
 
 
@@ -39,7 +38,7 @@ def _levels(source: str, guesses: Sequence[float]) -> list[Kind]:
     return [Kind(source, level, guess) for level, guess in enumerate(guesses)]
 
 
-DRAWN, SIDE = _levels("model", _CONFIDENCE_GUESSES), _levels("side", _SHARE_GUESSES)
+DRAWN, SIDE = _levels("model", USUAL_ODDS.drawn), _levels("side", USUAL_ODDS.side)
 """The kinds of `Odds`, by level."""
 _HISTORY = _levels("history", _HISTORY_GUESSES)
 _PREDICTION = _levels("prediction", _PREDICTION_GUESSES)

@@ -10,15 +10,18 @@ from itertools import accumulate
 from specstep.core.request import LlmRequest
 from specstep.core.scheduled import ScheduledRequests, Stopwatch
 from specstep.core.step import Copy, Prices, Share, StepPlan, shared_length
+from specstep.core.tree import check_tree_size
 from specstep.drafter import Drafter
 from specstep.drafter.pass_cost import PassCost
 from specstep.executor.acceptance import DRAWN, SIDE, UNDRAFTED, AcceptanceModel, copy_kinds
+from specstep.executor.draft_checks import require_side_drafts
 from specstep.executor.length_policy import Lengths, Option, plan_lengths
 from specstep.executor.probe_budget import ProbeBudget
 from specstep.models.engine import ModelEngine
 from specstep.sampler import TorchSampler
 
 AUTO_DRAFT_LEN = 16
+AUTO_TREE_SIZE = 32
 
 # A model is likelier to be right where a text repeats, so a copy must be about this sure to win.
 _SURE_COPY = 0.8
@@ -51,6 +54,8 @@ class DraftBudget:
         drafter: States its own cost.
         sampler: Gives the context limit and the ranks.
         clock: Times the passes. With `None` the costs stay as guessed, and runs repeat exactly.
+        max_total_draft_tokens: The most drafts for a request, side drafts included; by default the
+            drafter's. Without any, trees have up to 32 on a CPU, and a GPU gets chains.
 
     Attributes:
         verify_cost: The target's passes.
@@ -64,13 +69,25 @@ class DraftBudget:
         sampler: TorchSampler,
         *,
         clock: Callable[[], float] | None = time.perf_counter,
+        max_total_draft_tokens: int | None = None,
     ) -> None:
+        size = check_tree_size(max_total_draft_tokens) or drafter.max_total_draft_tokens
+        if size:
+            require_side_drafts(engine)
+        if max_total_draft_tokens and not drafter.makes_trees:
+            name = type(getattr(drafter, "beside", None) or drafter).__name__
+            raise ValueError(f"max_total_draft_tokens needs trees, which {name} does not make")
+        self.max_total_draft_tokens = size
         self.verify_cost = PassCost.of(engine) or PassCost(0.3, free_rows=10)
         self.draft_cost = drafter.guess_cost(self.verify_cost.curve)
         self._drafter, self._ranks, self._clock = drafter, sampler.ranks, clock
         self._max_seq_len = min(engine.max_seq_len, sampler.max_seq_len)
         self._max_draft_len = sampler.args.max_draft_len
-        self._takes_side_drafts = getattr(engine, "runs_side_drafts", False)
+        # On a GPU, growing a tree has the host wait for more in each pass of the draft.
+        is_on_cpu = str(getattr(engine, "device", "cpu")).startswith("cpu")
+        has_trees = getattr(engine, "runs_side_drafts", False) and drafter.makes_trees
+        is_default = has_trees and is_on_cpu and sampler.enable_mixed_sampler
+        self._tree_size = size or AUTO_TREE_SIZE * is_default
         self._acceptance, self._probes = AcceptanceModel(), ProbeBudget()
         self._offers: list[_Offer] = []
         self._repeated_rows = 0
@@ -97,12 +114,12 @@ class DraftBudget:
 
     def _learn(self, offer: _Offer) -> None:
         request, record = offer.request, self._acceptance.record
-        new_tokens, (draft, accepted, took_side_draft) = request.tokens[offer.start :], request.last
+        new_tokens, (draft, accepted, num_side_drafts) = request.tokens[offer.start :], request.last
         if offer.copy:  # It can be scored against the new tokens even if it was not used.
             kinds = copy_kinds(offer.copy)[: len(new_tokens)]
             record(request, kinds, shared_length(offer.copy.tokens, new_tokens))
         if new_tokens and not offer.is_copied:
-            accepted -= took_side_draft
+            accepted -= num_side_drafts
             record(request, [DRAWN[level] for level in draft.levels], accepted)
             record(request, [UNDRAFTED] * len(draft.chain), accepted)
             for depth, token, level in draft.runners_up:
@@ -113,6 +130,7 @@ class DraftBudget:
         is_fixed = request.sampling_params.draft_len is not None
         room = min(request.room_for_drafts(self._max_seq_len), self._max_draft_len)
         room = 0 if request.is_finished else room if is_fixed else min(room, AUTO_DRAFT_LEN)
+        room = min(room, self.max_total_draft_tokens or room)
         may_copy = room and not (is_fixed and self.draft_cost)
         copy = self._drafter.find_copy(request, room) if may_copy else None
         return _Offer(request, len(request.tokens), room, copy, is_fixed)
@@ -120,7 +138,7 @@ class DraftBudget:
     def _choose(self, scheduled: ScheduledRequests) -> StepPlan:
         offers = self._offers = list(map(self._offer, scheduled.generation_requests))
         # A side draft that was kept is not cached, and so runs again.
-        self._repeated_rows = sum(offer.request.last.took_side_draft for offer in offers)
+        self._repeated_rows = sum(offer.request.last.num_side_drafts for offer in offers)
         shares = [request.share for request in scheduled.context_requests]
         if not any(offer.room and (offer.copy or self.draft_cost) for offer in offers):
             return StepPlan(shares + [Share(depth=0)] * len(offers))
@@ -129,7 +147,7 @@ class DraftBudget:
         rows = len(offers) + sum(
             len(r.context_chunk or r.tokens) for r in scheduled.context_requests
         )
-        prices = Prices(rows, 0.0, verify, draft, self._takes_side_drafts)
+        prices = Prices(rows, 0.0, verify, draft)
         options = [self._option(offer, prices) for offer in offers]
         lengths, speed = self._lengths(offers, options, prices)
         for offer, option, length in zip(offers, options, lengths, strict=True):
@@ -137,13 +155,15 @@ class DraftBudget:
             depth = offer.room if offer.is_fixed or weighs else length
             odds = self._acceptance.odds(offer.request) if weighs else None
             copy = offer.copy if depth and not option.runs_model else None
-            shares.append(Share(None, depth if copy or option.runs_model else 0, copy, odds))
+            size = self._tree_size if weighs else self.max_total_draft_tokens
+            shares.append(Share(None, depth if copy or option.runs_model else 0, copy, odds, size))
             offer.is_copied = copy is not None
             rows += depth * offer.is_copied
         return StepPlan(shares, prices._replace(rows=rows + self._repeated_rows, speed=speed))
 
     def _lengths(self, offers: list[_Offer], options: list[Option], prices: Prices) -> Lengths:
-        rows = prices.rows + sum(offer.room for offer in offers if offer.is_fixed)
+        size = self.max_total_draft_tokens
+        rows = prices.rows + sum(size or o.room for o in offers if o.is_fixed and o.room)
         lengths, speed = plan_lengths(options, rows, prices.verify, prices.draft)
         plain_speed = rows / prices.verify(rows)
         is_guess = self._clock is not None and not self.verify_cost.has_timed(rows)
@@ -172,7 +192,7 @@ class DraftBudget:
         steps = min(max_tokens - request.num_output_tokens, 2 * _STEPS_AHEAD) / 2
         catch_up = max(prices.draft(self._drafter.count_unread(request)) - one_pass, 0)
         gains = _survival([drawn] * min(offer.room, self._drafter.max_draft_len))
-        return Option(gains, True, catch_up / max(steps, 1))
+        return Option(gains, True, catch_up / max(steps, 1), self._drafter.drafts_in_one_pass)
 
 
 def _survival(chances: list[float]) -> list[float]:

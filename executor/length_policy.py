@@ -18,11 +18,13 @@ class Option:
         gains: For each draft, the chance that it and all before it are accepted.
         runs_model: Whether each draft costs a row in a pass of the draft model.
         entry_seconds: What drafting at all adds to this step.
+        in_one_pass: Whether only the first draft costs that row.
     """
 
     gains: Sequence[float]
     runs_model: bool
     entry_seconds: float = 0.0
+    in_one_pass: bool = False
 
 
 class Lengths(NamedTuple):
@@ -56,7 +58,7 @@ def plan_lengths(options: Sequence[Option], rows: int, verify: Cost, draft: Cost
         tokens -= negative_gain
         if depth == 0:
             draft_seconds += options[index].entry_seconds
-        if options[index].runs_model:
+        if options[index].runs_model and not (depth and options[index].in_one_pass):
             before = pass_rows.get(depth, 0)
             pass_rows[depth] = before + 1
             draft_seconds += max(draft(before + 1) - draft(before), 0)

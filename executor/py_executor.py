@@ -10,7 +10,7 @@ from specstep.core.scheduled import ScheduledRequests
 from specstep.core.validation import check_int, check_vocabulary
 from specstep.drafter import Drafter, NGramDrafter
 from specstep.executor.budget import AUTO_DRAFT_LEN, DraftBudget
-from specstep.executor.draft_checks import DraftChecks
+from specstep.executor.draft_checks import DraftChecks, require_side_drafts
 from specstep.executor.scheduler import Scheduler, SchedulerLimits
 from specstep.executor.stats import ExecutorStats
 from specstep.models.engine import ModelEngine, output_of
@@ -49,7 +49,10 @@ class PyExecutor:
         self._stats = ExecutorStats()
         sampler.vocab_size = engine.vocab_size
         author = type(getattr(drafter, "beside", None) or drafter).__name__
-        self._checks = DraftChecks(engine.vocab_size, author)
+        self._checks = DraftChecks(engine, author)
+        tree_size = (budget or self.drafter).max_total_draft_tokens
+        if tree_size:
+            require_side_drafts(engine)
         max_draft_len = sampler.args.max_draft_len if drafter else 0
         if draft_len is None:
             draft_len = AUTO_DRAFT_LEN if budget else self.drafter.max_draft_len
@@ -59,6 +62,7 @@ class PyExecutor:
             max_num_tokens=check_int("max_num_tokens", max_num_tokens, 1),
             draft_len=min(check_int("draft_len", draft_len), max_draft_len),
             max_draft_len=max_draft_len,
+            tree_size=tree_size,
         )
         # Not a method: a cycle would keep the models until the garbage collector runs.
         self._release = partial(_release, engine, self.drafter)
@@ -95,6 +99,10 @@ class PyExecutor:
             raise RequestError(
                 f"the prompt has {len(request.tokens)} tokens, but the context limit of "
                 f"{self.max_seq_len} leaves room to {aim} at most {longest}"
+            )
+        if (size := self.scheduler.limits.tree_size) and size < (params.draft_len or 0):
+            raise RequestError(
+                f"draft_len is {params.draft_len}, above max_total_draft_tokens of {size}"
             )
         for name, token_ids in (
             ("the prompt", request.tokens),

@@ -25,7 +25,8 @@ class SchedulerLimits:
         max_batch_size: The most requests that run at once.
         max_num_tokens: The most prompt tokens in a step.
         draft_len: The most drafts for a request that does not set its own number.
-        max_draft_len: The most drafts for any request.
+        max_draft_len: The most drafts in a row for any request.
+        tree_size: The drafts of a request that sets its own length, if it gets a tree.
     """
 
     max_seq_len: int
@@ -33,6 +34,7 @@ class SchedulerLimits:
     max_num_tokens: int
     draft_len: int
     max_draft_len: int
+    tree_size: int | None = None
 
 
 class Scheduler:
@@ -118,9 +120,8 @@ class Scheduler:
         share = self.limits.max_num_tokens // (2 if len(self._group_sizes) == 1 else 8)
         if request.group is not None and asked[request.group] >= max(share, 1):
             return False
-        asked[request.group] += min(
-            request.sampling_params.draft_len or 0, self.limits.max_draft_len
-        )
+        if depth := min(request.sampling_params.draft_len or 0, self.limits.max_draft_len):
+            asked[request.group] += self.limits.tree_size or depth
         return True
 
     def _add_shorter_prompts(

@@ -45,7 +45,7 @@ class ExecutorStats:
         self.prompt_tokens += sum(len(share.chunk or ()) for share in plan.shares)
         drafted, accepted = self.drafted.copy(), self.accepted.copy()
         for request in scheduled.generation_requests:
-            if num_drafts := len(request.last.draft.chain):
+            if num_drafts := request.last.draft.depth:
                 self.drafts += 1
                 drafted.update(range(num_drafts))
                 accepted.update(range(request.last.num_accepted))

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from specstep.core.request import LlmRequest
-from specstep.core.step import Draft, Proposal
+from specstep.core.step import NO_DRAFT, Draft, Proposal
 from specstep.core.token_hash import extend_hash
+from specstep.core.tree import check_parents, paths_of
 from specstep.ops.sampling.interface import (
     Drafts,
     Entry,
@@ -22,7 +23,7 @@ from specstep.sampler.plan import RequestPlan
 
 @dataclass(slots=True)
 class Slot:
-    """A request that gets tokens in this step.
+    """A request that gets tokens in this step, or one of its side drafts, as a chain of none.
 
     Attributes:
         request: The request.
@@ -31,8 +32,10 @@ class Slot:
         first_row: The first of its `num_drafts + 1` rows of target logits.
         first_draft: Where its drafts start among the batch's.
         num_drafts: How many its chain has.
-        path: Tokens that come before its first row, and that the request does not have yet.
+        path: A side draft's, which comes between the request's tokens and its row.
         failures: By row, why its own code left the row without a token.
+        branches: By parent and token, the place of each of the request's side drafts among its
+            drafts and among the batch's slots.
     """
 
     request: LlmRequest
@@ -43,6 +46,7 @@ class Slot:
     num_drafts: int
     path: Sequence[int] = ()
     failures: dict[int, str] = field(default_factory=dict)
+    branches: dict[tuple[int, int], tuple[int, int]] = field(default_factory=dict)
 
     @property
     def rows(self) -> slice:
@@ -76,6 +80,8 @@ def lay_out(
         start, end, skipped = end + skipped, end + skipped + count, num_used
         if request.is_finished:
             continue
+        if draft.parents is not None:
+            check_parents(request.request_id, draft.parents, len(draft.tokens))
         if request.wants_prompt_logits:
             prompts.append((request, start))
         if not request.is_mid_prompt:
@@ -84,14 +90,33 @@ def lay_out(
             first_draft += k
     if len(logits) < end:
         raise ValueError(f'model_outputs["logits"] must have {end} rows, not {len(logits)}')
+    for slot in [slot for slot in slots if slot.draft.parents is not None]:
+        _add_side_slots(slots, slot, logits.shape[1])
     return Batch(slots, logits if len(logits) == end else logits[:end]), prompts
+
+
+def _add_side_slots(slots: list[Slot], chain: Slot, vocab: int) -> None:
+    """Adds the plain step that would follow each side draft.
+
+    Its noise is keyed by its own path. No other draw that the output depends on has that context,
+    so following it is exact however the tree was chosen.
+    """
+    request, plan, parents = chain.request, chain.plan, chain.draft.parents or ()
+    tokens = check_tokens(_field_name(chain, "py_draft_tokens"), chain.draft.tokens, vocab)
+    if plan.edits_in_order:  # Its processor must not see a row that gives no token.
+        return
+    paths = paths_of(tokens, parents)
+    # Depth first, so that a grammar seldom has to go back.
+    for node in sorted(range(chain.num_drafts, len(paths)), key=paths.__getitem__):
+        chain.branches.setdefault((parents[node], tokens[node]), (node, len(slots)))
+        slots.append(Slot(request, plan, NO_DRAFT, chain.first_row + 1 + node, 0, 0, paths[node]))
 
 
 class Batch:
     """One verification's checked inputs. Building it changes nothing.
 
     Args:
-        slots: The requests that get tokens.
+        slots: The requests that get tokens, and then their side drafts.
         raw_logits: The target's `[rows, vocab]`.
     """
 

@@ -44,11 +44,13 @@ class RankGuard:
         self._generator = generator
         self._step = 1
 
-    def agree_on_draws(self, requests: Sequence[LlmRequest], sample: DraftSample) -> DraftSample:
-        """Returns the drafts that rank 0 has just drawn, and its confidence in them."""
+    def agree_on_draws(
+        self, requests: Sequence[LlmRequest], sample: DraftSample, candidates: list[Any]
+    ) -> DraftSample:
+        """Returns rank 0's new drafts and its confidence in them, and adopts its `candidates`."""
         tokens, confidence = sample
-        ranks, first = self._compare(
-            "a draft token", requests, tokens.tolist(), confidence.tolist()
+        ranks, (first, candidates[:]) = self._compare(
+            "a draft token", requests, tokens.tolist(), (confidence.tolist(), candidates)
         )
         return DraftSample(
             tokens.new_tensor(ranks[0]) if ranks else tokens, confidence.new_tensor(first)
@@ -75,7 +77,9 @@ class RankGuard:
     ) -> list[Outcome]:
         """Returns rank 0's outcomes, except that a request that failed anywhere fails here too."""
         mine = [
-            None if outcome.error else (_listed(request.draft.chain), outcome.tokens)
+            None
+            if outcome.error
+            else (_listed(request.draft.tokens), request.draft.parents, outcome.tokens)
             for request, outcome in zip(requests, outcomes, strict=True)
         ]
         ranks, _ = self._compare("the new tokens", requests, mine)
@@ -88,12 +92,11 @@ class RankGuard:
             values = [rank[row] for rank in ranks]
             if None in values:
                 agreed[row] = _as_failure([rank[row] for rank in everyone])
-            else:
-                drafts = [value[0] for value in values]
-                agreed[row] = _up_to_disputed_draft(agreed[row], drafts)
-                if len(set(map(tuple, drafts))) > 1:
-                    requests[row].draft = Draft(drafts[0])
-                    requests[row].num_disputes += 1
+            elif any(value[:2] != values[0][:2] for value in values):
+                chains = [list(Draft(tokens, None, parents).chain) for tokens, parents, _ in values]
+                agreed[row] = _up_to_disputed_draft(agreed[row], chains)
+                requests[row].draft = Draft(chains[0])
+                requests[row].num_disputes += 1
         return agreed
 
     def _compare(
@@ -170,14 +173,13 @@ def _as_failure(by_rank: list[Outcome]) -> Outcome:
 
 
 def _up_to_disputed_draft(outcome: Outcome, drafts: list[list[int]]) -> Outcome:
-    """Cuts an outcome after the drafts that every rank has fed, and one more token.
+    """Cuts an outcome after the chain that every rank has fed, and one more token.
 
     A step's last token is never taken to be cached, so the loop's usual truncation then removes
     all that the ranks cached differently.
     """
     columns = (len(set(column)) == 1 for column in zip(*drafts, strict=False))
     count = len(list(takewhile(operator.truth, columns))) + 1
-    if count >= len(outcome.tokens):
-        return outcome
+    count = min(count, len(outcome.tokens) - len(outcome.side_path))
     tokens, logprobs = outcome.tokens[:count], outcome.logprobs[:count]
-    return replace(outcome, tokens=tokens, logprobs=logprobs, side_draft=None)
+    return replace(outcome, tokens=tokens, logprobs=logprobs, side_path=())

@@ -17,6 +17,7 @@ from specstep.ops.sampling.interface import (
     SamplingKernels,
     Status,
     Table,
+    to_device,
 )
 from specstep.sampler.batch import Slot
 from specstep.sampler.logprobs import PendingLogprobs, PendingPrompt
@@ -34,6 +35,12 @@ def is_request_fault(error: str) -> bool:
     return error == NO_TOKEN_LEFT or error.startswith(GRAMMAR_LIMIT)
 
 
+def _status_of(error: str | None) -> Status:
+    if error == _ERRORS[Status.NOT_FINITE]:
+        return Status.NOT_FINITE
+    return Status.NO_TOKEN if error else Status.OK
+
+
 @dataclass(slots=True)
 class Outcome:
     """What one step did for one request, as plain data that can be sent between ranks.
@@ -44,7 +51,7 @@ class Outcome:
         prompt_logprobs: The entries of the prompt's tokens from `prompt_start` on.
         prompt_start: A position from 1, or 0 if this step scored no prompt.
         error: Why the request ends after `tokens`.
-        side_draft: The place among the drafts of a side draft that is the last one accepted.
+        side_path: The places among the drafts of the last accepted ones, if off the chain.
     """
 
     tokens: list[int] = field(default_factory=list)
@@ -52,7 +59,12 @@ class Outcome:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     prompt_start: int = 0
     error: str | None = None
-    side_draft: int | None = None
+    side_path: tuple[int, ...] = ()
+
+    @property
+    def rows(self) -> list[int]:
+        """For each token, which of the request's rows of logits it came from."""
+        return [*range(len(self.tokens) - len(self.side_path)), *(1 + n for n in self.side_path)]
 
 
 @dataclass(slots=True)
@@ -94,16 +106,35 @@ class Verified:
     logprobs: dict[int, PendingLogprobs]
 
     def read(self) -> list[Outcome]:
-        """Returns each slot's outcome, once the device has got that far."""
-        outcomes = []
-        for index, (status, kept, *tokens) in enumerate(self.on_host.tolist()):
-            outcome = Outcome(tokens[: kept + (tokens[kept] != PLACEHOLDER_TOKEN_ID)])
-            if index in self.logprobs:
-                outcome.logprobs = self.logprobs[index].read(len(outcome.tokens))
-            if status != Status.OK:
-                outcome.error = self.slots[index].failures.get(kept, _ERRORS[status])
-            outcomes.append(outcome)
+        """Returns the outcome of each request's slot, once the device has got that far."""
+        results, outcomes = self.on_host.tolist(), []
+        for index, slot in enumerate(self.slots):
+            if slot.path:
+                break
+            outcomes.append(self._outcome(index, results[index]))
+            if slot.branches:
+                self._walk_down(slot, outcomes[-1], results)
         return outcomes
+
+    def _outcome(self, index: int, result: list[int]) -> Outcome:
+        status, kept, *tokens = result
+        outcome = Outcome(tokens[: kept + (tokens[kept] != PLACEHOLDER_TOKEN_ID)])
+        if index in self.logprobs:
+            outcome.logprobs = self.logprobs[index].read(len(outcome.tokens))
+        if status != Status.OK:
+            outcome.error = self.slots[index].failures.get(kept, _ERRORS[Status(status)])
+        return outcome
+
+    def _walk_down(self, slot: Slot, outcome: Outcome, results: list[list[int]]) -> None:
+        """Goes on from a chain's outcome for as long as its last token is a side draft."""
+        node = len(outcome.tokens) - 2
+        while not outcome.error and (branch := slot.branches.get((node, outcome.tokens[-1]))):
+            node, index = branch
+            more = self._outcome(index, results[index])
+            outcome.tokens += more.tokens
+            outcome.logprobs += more.logprobs
+            outcome.side_path += (node,) * len(more.tokens)
+            outcome.error = more.error
 
 
 @dataclass
@@ -133,11 +164,25 @@ class SampleState:
 
     @property
     def verdict(self) -> Verdict | None:
-        """The result, still on the device; `None` if no request gets a token."""
-        if self.verified is None:
+        """The result, on the device; `None` if no request gets a token.
+
+        With a tree, reading it brings the step's wait forward.
+        """
+        if (verified := self.verified) is None:
             return None
-        slots = [self.index_of[slot.request] for slot in self.verified.slots]
-        return Verdict(slots, self.verified.table)
+        slots = [self.index_of[slot.request] for slot in verified.slots if not slot.path]
+        if len(slots) == len(verified.slots):
+            return Verdict(slots, verified.table)
+        if self.event is not None:
+            self.event.synchronize()
+        results, paths = verified.on_host.tolist(), []
+        width = 3 + max(slot.draft.depth for slot in verified.slots[: len(slots)])
+        for index, outcome in enumerate(verified.read()):
+            paths.append([*range(results[index][1]), *outcome.side_path])
+            row = [_status_of(outcome.error), len(paths[-1]), *outcome.tokens]
+            results[index] = row + [PLACEHOLDER_TOKEN_ID] * (width - len(row))
+        table = torch.tensor(results[: len(slots)], dtype=torch.int32)
+        return Verdict(slots, to_device(table, verified.table.device), paths)
 
     def read_outcomes(self) -> list[Outcome]:
         """Waits for the device, and returns an outcome for each of `requests`."""
@@ -145,7 +190,7 @@ class SampleState:
             self.event.synchronize()
         outcomes = [Outcome() for _ in self.requests]
         if self.verified:
-            for slot, outcome in zip(self.verified.slots, self.verified.read(), strict=True):
+            for slot, outcome in zip(self.verified.slots, self.verified.read(), strict=False):
                 outcomes[self.index_of[slot.request]] = outcome
         for request, prompt in self.prompts.items():
             outcome, count = outcomes[self.index_of[request]], len(prompt.positions)

@@ -13,6 +13,7 @@ from specstep.core.sampling_params import MAX_DRAFT_LEN
 from specstep.core.scheduled import ScheduledRequests
 from specstep.core.step import PassOutput
 from specstep.core.step_views import LastStep
+from specstep.core.token_hash import extend_hash
 from specstep.core.validation import bad_value, check_choice, check_int
 from specstep.models.engine import logits_of
 from specstep.ops.sampling import select_sampling_kernels
@@ -24,9 +25,11 @@ from specstep.ops.sampling.interface import (
     Rule,
     SamplingKernels,
     Table,
+    ids_on,
 )
 from specstep.ranks.communicator import Communicator, as_communicator
 from specstep.sampler.batch import Batch, lay_out
+from specstep.sampler.candidates import Candidates, Fork, find_candidates
 from specstep.sampler.checks import check_rows, check_tensor
 from specstep.sampler.guard import RankGuard
 from specstep.sampler.logprobs import score_outputs, score_prompt, to_host
@@ -38,7 +41,6 @@ from specstep.sampler.randomness import (
     draw_key,
     unused_key,
 )
-from specstep.sampler.side_drafts import follow_side_drafts
 from specstep.sampler.state import Outcome, SampleState, TargetProbs, Verified
 
 
@@ -139,6 +141,7 @@ class TorchSampler:
         *,
         drawn: bool = True,
         agree: bool = True,
+        candidates: list[Candidates] | None = None,
     ) -> DraftSample:
         """Chooses each request's next draft under all its options, without waiting for the device.
 
@@ -150,6 +153,7 @@ class TorchSampler:
                 the likeliest token, after which it must be `None`.
             agree: Makes this a collective call that gives every rank rank 0's result, and waits.
                 Only a draft model that is split over the ranks needs that.
+            candidates: From `rank_drafts`. Agreeing makes them rank 0's too, in place.
 
         Returns:
             The tokens, and each row's largest probability (at temperature 1 if greedy). A row
@@ -179,12 +183,39 @@ class TorchSampler:
         table = self._pack_drafts(entries, device)
         drew = self._kernels_on(device).draw(logits, table, key, drafts)
         if self.guard and agree:
-            drew = self.guard.agree_on_draws(requests, drew)
+            drew = self.guard.agree_on_draws(requests, drew, candidates or [])
         if drawn:
             tokens = drew.tokens.tolist() if drew.tokens.is_cpu else drew.tokens.unbind()
             for request, token in zip(requests, tokens, strict=True):
                 request.draft = request.draft._replace(drawn=(*request.draft.drawn[:step], token))
         return drew
+
+    def rank_drafts(self, forks: Sequence[Fork], logits: Tensor, count: int) -> list[Candidates]:
+        """Finds the best side drafts at places in trees, under all options. It waits for a GPU.
+
+        Under coupled noise they are the best of `log q + G`, and otherwise the likeliest.
+
+        Args:
+            forks: At least one.
+            logits: `[rows, vocab]` raw draft logits. Not changed.
+            count: The most tokens for each fork.
+        """
+        logits = check_rows("logits", logits)
+        device, plans = logits.device, [self._plan(fork.request) for fork in forks]
+        pairs = list(zip(forks, plans, strict=True))
+        if editing := [(fork, plan) for fork, plan in pairs if plan.edits(fork.request)]:
+            logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            for (request, path, row), plan in editing:
+                plan.edit(request, logits[row : row + 1], ids_on(device, path), len(path))
+        key, streams = 0, [plan.own_stream for plan in plans]
+        if self.args.verification == "coupled":
+            round_key, streams = self._noise(plans, device)
+            key = int(round_key)
+        entries = [
+            plan.entry(row, stream, extend_hash(request.token_hash, path))
+            for ((request, path, row), plan), stream in zip(pairs, streams, strict=True)
+        ]
+        return find_candidates(self._kernels_on(device), logits, entries, key, count)
 
     def agree_on_drafts(self, scheduled_requests: ScheduledRequests) -> None:
         """Gives every rank rank 0's drafts. Call it before a pass that the ranks share."""
@@ -218,6 +249,8 @@ class TorchSampler:
         state.verified = self._verify(batch, is_owned) if batch.slots else None
         for slot in batch.slots:
             assert state.verified
+            if slot.path:
+                break
             request, first_row = slot.request, slot.first_row
             probs = TargetProbs(kernels, state.verified.logits, slot.rows, slot.plan.filters)
             request.py_target_probs = state.target_probs[request] = probs
@@ -257,7 +290,6 @@ class TorchSampler:
         """The step's one wait for the device."""
         if state.outcomes is None:
             state.outcomes = state.read_outcomes()
-            follow_side_drafts(state, state.outcomes, self._verify, self.max_seq_len)
             if self.guard:
                 state.outcomes = self.guard.agree_on_outcomes(state.requests, state.outcomes)
         return state.outcomes
@@ -269,20 +301,18 @@ class TorchSampler:
             scored.extend([None] * (start - len(scored)))
             scored[start : start + len(outcome.prompt_logprobs)] = outcome.prompt_logprobs
         if outcome.tokens:
-            side = outcome.side_draft
             kept = request.add_step(
-                outcome.tokens, self.max_seq_len, outcome.logprobs, side is not None
+                outcome.tokens, self.max_seq_len, outcome.logprobs, outcome.side_path
             )
             if (logits := state.generation_logits.get(request)) is not None:
-                rows = [*range(kept - 1), kept - 1 if side is None else 1 + side][:kept]
-                request.py_result.append_generation_logits(logits[rows])
+                request.py_result.append_generation_logits(logits[outcome.rows[:kept]])
         else:
             request.last = LastStep()
         if outcome.error is not None:
             request.finish("error", outcome.error)
         return request.py_num_accepted_draft_tokens
 
-    def _verify(self, batch: Batch, is_owned: bool = True) -> Verified:
+    def _verify(self, batch: Batch, is_owned: bool) -> Verified:
         kernels = self._kernels_on(batch.raw_logits.device)
         plans = [slot.plan for slot in batch.slots]
         key, streams = self._noise(plans, batch.raw_logits.device)

@@ -30,6 +30,7 @@ class ModelFlags:
     draft: Annotated[str | None, Option(help="A smaller model, a head, mtp or ngram.")] = None
     draft_layers: Annotated[str | None, Option(help="What a head reads: 2,16,29 or norm.")] = None
     draft_len: Annotated[str, Option(help="Drafts a step: a number, or auto.")] = "auto"
+    max_total_draft_tokens: Annotated[int | None, Option(help="The size of a tree of them.")] = None
     verification: Annotated[str, Option(help="auto, rejection, block or coupled.")] = "auto"
     enable_mixed_sampler: Annotated[bool, Option(help="Draw drafts, not their argmax.")] = True
     quantization: Annotated[str, Option(help="The target's weights: none or int8.")] = "none"

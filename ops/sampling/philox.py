@@ -26,13 +26,17 @@ whose largest logit cannot win even with that. The noise reaches 27, which resol
 down to about 2e-12. Implementations differ only in how they round `log` and `log1p`.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from specstep.core.token_hash import MULTIPLIER
-from specstep.ops.sampling.interface import Column, Flag, Table
+from specstep.ops.sampling.interface import Column, Entry, Flag, Table
 
 GROUP_SIZE = 64
 GROUP_INDEX = 2**31
@@ -55,6 +59,11 @@ def philox(counter: tuple[Tensor, ...], key: tuple[Tensor, ...]) -> Tensor:
     Returns:
         `[..., 4]` int64 words, where `...` is the shape that the inputs broadcast to.
     """
+    return torch.stack(_rounds(counter, key), dim=-1)
+
+
+def _rounds(counter: Sequence[Any], key: Sequence[Any]) -> tuple[Any, ...]:
+    """The four words, as tensors or arrays like those given."""
     c0, c1, c2, c3 = (word & _MASK for word in counter)
     k0, k1 = key
     for _ in range(10):
@@ -62,7 +71,7 @@ def philox(counter: tuple[Tensor, ...], key: tuple[Tensor, ...]) -> Tensor:
         c0, c2 = ((second >> 32) ^ c1 ^ k0) & _MASK, ((first >> 32) ^ c3 ^ k1) & _MASK
         c1, c3 = second, first  # Their high words are masked off where they are used.
         k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
-    return torch.stack((c0, c1 & _MASK, c2, c3 & _MASK), dim=-1)
+    return c0, c1 & _MASK, c2, c3 & _MASK
 
 
 def _contexts(table: Table, drafts: Tensor) -> Tensor:
@@ -130,3 +139,19 @@ def gumbels(
     holder = words[..., :1, 1] >> 26
     excess = _exponential(words[..., 1 + members % _CALLS_PER_GROUP, members // _CALLS_PER_GROUP])
     return -torch.log(least + excess.where(members != holder, 0)).flatten(2)[..., :vocab]
+
+
+def coupled_gumbels(entries: Sequence[Entry], key: int, tokens: NDArray[Any]) -> NDArray[Any]:
+    """Returns the `COUPLED` noise of step 0 for `[entries, n]` chosen tokens alone, on the host."""
+    fields = [
+        (entry.context, entry.stream, entry.seed if entry.flags & Flag.SEEDED else key % 2**64)
+        for entry in entries
+    ]
+    context, stream, seed = np.array(fields, dtype=np.uint64).T[:, :, None]
+    group, member = np.divmod(tokens.astype(np.uint64), GROUP_SIZE)
+    word, call = np.divmod(member, _CALLS_PER_GROUP)
+    index = np.stack((GROUP_INDEX + group, group * _CALLS_PER_GROUP + call))
+    words = np.stack(_rounds((index, context, context >> 32, stream), (seed, seed >> 32)))
+    own = np.choose(word.astype(np.intp), words[:, 1])
+    least, excess = -np.log1p(-(np.stack((words[0, 0], own)) + 0.5) * 2**-32)
+    return -np.log(least / GROUP_SIZE + excess * (member != words[1, 0] >> 26))

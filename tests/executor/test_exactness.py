@@ -11,7 +11,7 @@ from specstep import LLM, LlmRequest, ModelDrafter, PyExecutor, SamplingParams
 from specstep.audit.statistics import fit_frequencies
 from specstep.core.results import SpeculationStats
 from support.checkpoints import table_checkpoint
-from support.engines import BranchingDrafter, TableEngine, counting_table, make_sampler, run
+from support.engines import TableEngine, counting_table, make_sampler, run
 from support.pairs import visible, write_pair
 
 P = torch.tensor([[0.1, 0.5, 0.4], [0.7, 0.2, 0.1], [0.25, 0.15, 0.6]])
@@ -85,6 +85,9 @@ def mixes(pair):
         ("draft", {"draft_len": 2, "enable_mixed_sampler": False}),
         ("draft", {"max_batch_size": 2, "random_seed": 0}),
         ("draft", {}),
+        ("draft", {"draft_len": 3, "max_total_draft_tokens": 12, "kv_cache_tokens": 200}),
+        ("draft", {"draft_len": 4, "max_total_draft_tokens": 9, "max_batch_size": 1}),
+        ("draft", {"draft_len": 2, "max_total_draft_tokens": 6, "enable_mixed_sampler": False}),
         ("stranger", {"draft_len": 2}),
         ("ngram", {"draft_len": 5}),
     ],
@@ -127,29 +130,18 @@ def test_several_tokens_follow_the_targets_joint_distribution(tmp_path, options)
 @pytest.mark.parametrize("verification", ["rejection", "block", "coupled"])
 def test_side_drafts_leave_the_joint_distribution_as_it_is(verification):
     sampler = make_sampler(verification=verification)
-    drafter = BranchingDrafter(TableEngine(Q.log()), sampler, 2)
+    drafter = ModelDrafter(TableEngine(Q.log(), runs_side_drafts=True), sampler, 2, 6)
+    target = TableEngine(P.log(), runs_side_drafts=True)
     params = SamplingParams(max_tokens=LENGTH, temperature=1)
     requests = [LlmRequest(i, [0], params) for i in range(DRAWS)]
-    assert follows_the_target(run(PyExecutor(TableEngine(P.log()), sampler, drafter), requests))
-    assert sum(request.last.took_side_draft for request in requests) > DRAWS / 20
-
-
-def test_seeded_requests_with_any_options_are_unchanged_by_side_drafts(pair, mixes):
-    prompts, params, expected = mixes
-    with LLM(pair.target, draft=pair.draft, draft_len=3, max_num_tokens=40) as llm:
-        chain_steps = sum(result.speculation.steps for result in llm.generate(prompts, params))
-        executor = llm.engine.executor
-        executor.drafter = BranchingDrafter(executor.drafter.draft_engine, executor.sampler, 3)
-        results = llm.generate(prompts, params)
-    assert visible(results) == expected
-    assert sum(result.speculation.steps for result in results) < 0.95 * chain_steps
+    assert follows_the_target(run(PyExecutor(target, sampler, drafter), requests))
+    assert sum(request.last.num_side_drafts == 2 for request in requests) > DRAWS / 20
 
 
 def test_a_side_draft_counts_as_an_accepted_draft_of_its_step():
     sampler, draft = make_sampler(), TableEngine(counting_table(9) + 2 * counting_table(9, 5))
-    executor = PyExecutor(
-        TableEngine(counting_table(9)), sampler, BranchingDrafter(draft, sampler, 2)
-    )
+    target = TableEngine(counting_table(9), runs_side_drafts=True)
+    executor = PyExecutor(target, sampler, ModelDrafter(draft, sampler, 2, 4))
     request = LlmRequest(0, [0], SamplingParams(max_tokens=6))
     assert run(executor, [request]) == [[1, 2, 3, 4, 5, 6]]
     assert request.py_result.token_sources == ["plain", *["accepted", "bonus"] * 2, "plain"]

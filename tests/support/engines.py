@@ -2,9 +2,8 @@
 
 import torch
 
-from specstep import Drafter, ModelDrafter, PyExecutor, TorchSampler
+from specstep import Drafter, PyExecutor, TorchSampler
 from specstep.core.step import shared_length
-from specstep.drafter.weighing import find_runners_up, with_side_drafts
 
 
 class TableEngine:
@@ -58,15 +57,6 @@ class FunctionDrafter(Drafter):
     def prepare_draft_tokens(self, scheduled):
         for request in scheduled.generation_requests:
             request.py_draft_tokens = self.function(request)
-
-
-class BranchingDrafter(ModelDrafter):
-    """Offers every side draft that it finds, whatever its row would cost."""
-
-    def prepare_draft_tokens(self, scheduled):
-        super().prepare_draft_tokens(scheduled)
-        for request in scheduled.generation_requests:
-            request.draft = with_side_drafts(request.draft, find_runners_up(request, request.draft))
 
 
 def counting_table(vocab, step=1):

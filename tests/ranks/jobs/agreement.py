@@ -57,7 +57,7 @@ def check_ranks_run_the_same_side_drafts():
         executor.budget.draft_cost = PassCost(1e-12, free_rows=10)
         executor.budget.verify_cost = PassCost(1, free_rows=1 if RANK else 30)
         executor.stats.record = lambda s, _: taken.extend(
-            r.last.took_side_draft for r in s.all_requests()
+            r.last.num_side_drafts for r in s.all_requests()
         )
         assert visible(llm.generate(PROMPTS, options)) == expected
     assert any(taken)

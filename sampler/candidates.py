@@ -1,0 +1,75 @@
+"""Ranks the tokens that a tree could branch into."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from specstep.core.request import LlmRequest
+from specstep.core.tree import Path
+from specstep.ops.sampling.interface import Entry, Filters, Rule, SamplingKernels, Table, ids_on
+from specstep.ops.sampling.philox import coupled_gumbels
+
+# Noise can lift a token past likelier ones, so more are looked at than are wanted.
+_NOISY_WIDTH = 24
+
+
+class Fork(NamedTuple):
+    """A place in a request's tree, and the row of draft logits that follows it."""
+
+    request: LlmRequest
+    path: Path
+    row: int
+
+
+class Candidates(NamedTuple):
+    """A fork's best tokens.
+
+    Attributes:
+        weights: From the best token down, the draft's belief that the target will choose it.
+        is_settled: Whether no random number is left to draw: it is greedy, or its noise is known.
+    """
+
+    weights: dict[int, float]
+    is_settled: bool
+
+
+def find_candidates(
+    kernels: SamplingKernels, logits: Tensor, entries: Sequence[Entry], key: int, count: int
+) -> list[Candidates]:
+    """Finds the best tokens of each entry's row, and waits for them. A bad row has none.
+
+    Args:
+        kernels: Those of the logits' device.
+        logits: `[rows, vocab]`, after the requests' edits.
+        entries: Each with the context of its own fork.
+        key: The coupled noise's, for entries without a seed.
+        count: The most tokens for each.
+    """
+    noisy = [index for index, entry in enumerate(entries) if entry.rule == Rule.COUPLED]
+    width = min(max(count, _NOISY_WIDTH) if noisy else count, logits.shape[1])
+    # No cut: the target may well choose a token that the draft's top-p drops.
+    uncut = [Entry(Filters(entry.filters.scale), entry.first_row) for entry in entries]
+    table, unused = Table.pack(uncut, logits.device), ids_on(logits.device, [0] * len(entries))
+    top = kernels.logprobs(logits, table, unused, width)
+    tokens, logprobs = (part.numpy(force=True)[:, 1:] for part in top[:2])
+    with np.errstate(all="ignore"):  # A bad row's values are undefined.
+        weights = np.exp(logprobs)
+        if noisy:
+            own = [entries[index] for index in noisy]
+            # The draft's error is in its logits, so the scores are compared in those units.
+            scores = logprobs[noisy] + coupled_gumbels(own, key, tokens[noisy])
+            scores -= scores.max(axis=1, keepdims=True)
+            lifted = np.exp(scores / [[entry.filters.scale] for entry in own])
+            weights[noisy] = lifted / lifted.sum(axis=1, keepdims=True)
+            order = np.argsort(-weights, axis=1, kind="stable")[:, :count]
+            tokens, weights = (np.take_along_axis(each, order, 1) for each in (tokens, weights))
+    rows = zip(entries, tokens.tolist(), weights.tolist(), top.ranks.tolist(), strict=True)
+    return [
+        Candidates(
+            {token: weight for token, weight in zip(*row, strict=True) if is_good and weight > 0},
+            entry.rule <= Rule.COUPLED,
+        )
+        for entry, *row, is_good in rows
+    ]
