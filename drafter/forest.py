@@ -1,6 +1,6 @@
 """One step's trees: which side drafts each pass of the draft model runs, and what its rows add."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
 from specstep.core.request import LlmRequest
@@ -70,7 +70,7 @@ class Forest:
         tree.has_branched |= bool(side)
         return side if tree.has_branched else None
 
-    def forks(self, index: int, chain: Sequence[int], first_row: int) -> list[Fork]:
+    def forks(self, index: int, chain: Iterable[int], first_row: int) -> list[Fork]:
         """Lists where a tree can grow from a pass whose rows for it start at `first_row`."""
         places = [(0, tuple(chain)), *self._opening.get(index, ())]
         request, size = self._requests[index], self._trees[index].size

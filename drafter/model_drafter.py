@@ -208,7 +208,7 @@ class ModelDrafter(Drafter):
                 logits = self._forward([sequences[r] for r in fed], step, sides, bool(branching))
             if not active:
                 continue
-            logits, num_rows, found = self._fit(logits), logits.shape[0], []
+            logits, num_rows, found = self._fit(logits), logits.shape[0], list[Candidates]()
             starts = [0, *accumulate(1 + len(side or ()) for side in sides)]
             if is_padded:
                 starts = [starts[row] for row in active]

@@ -60,6 +60,7 @@ class DraftBudget:
     Attributes:
         verify_cost: The target's passes.
         draft_cost: The drafter's, or `None` if it only copies.
+        tree_size: The most drafts in a tree whose size it chooses; 0 keeps those to chains.
     """
 
     def __init__(
@@ -87,7 +88,7 @@ class DraftBudget:
         is_on_cpu = str(getattr(engine, "device", "cpu")).startswith("cpu")
         has_trees = getattr(engine, "runs_side_drafts", False) and drafter.makes_trees
         is_default = has_trees and is_on_cpu and sampler.enable_mixed_sampler
-        self._tree_size = size or AUTO_TREE_SIZE * is_default
+        self.tree_size = size or AUTO_TREE_SIZE * is_default
         self._acceptance, self._probes = AcceptanceModel(), ProbeBudget()
         self._offers: list[_Offer] = []
         self._repeated_rows = 0
@@ -155,7 +156,7 @@ class DraftBudget:
             depth = offer.room if offer.is_fixed or weighs else length
             odds = self._acceptance.odds(offer.request) if weighs else None
             copy = offer.copy if depth and not option.runs_model else None
-            size = self._tree_size if weighs else self.max_total_draft_tokens
+            size = self.tree_size if weighs else self.max_total_draft_tokens
             shares.append(Share(None, depth if copy or option.runs_model else 0, copy, odds, size))
             offer.is_copied = copy is not None
             rows += depth * offer.is_copied

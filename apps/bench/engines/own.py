@@ -86,6 +86,10 @@ class OwnEngine:
                     raise SpecstepError(error)
             yield requests
 
+    def call(self, command: Callable[[PyExecutor], Any]) -> Any:
+        """Runs a command on the executor, between steps."""
+        return self._engine.call(command)
+
     def describe(self) -> dict[str, Any]:
         """Returns the kernels' name, and the weights' size for the target and for both models."""
         return {

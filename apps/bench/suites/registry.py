@@ -22,6 +22,7 @@ from specstep.apps.bench.suites import (
     rules,
     sampler,
     scaling,
+    trees,
     workloads,
 )
 
@@ -61,6 +62,7 @@ SUITES = {
     "batch": Suite(workloads.batch, "a model", _by("throughput")),
     "worst-case": Suite(workloads.worst_case, "a draft model"),
     "prefix": Suite(workloads.prefix, "a model", workloads.summarize_prefix),
+    "trees": Suite(trees.measure, "a draft model", trees.summarize),
     "loop": Suite(loop.measure, "a draft model"),
     "head": Suite(head.measure, "a model"),
     "ranks": Suite(ranks.measure, "a model"),
