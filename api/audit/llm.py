@@ -76,13 +76,18 @@ def _check_ranks(size: int, before: ExecutorStats, after: ExecutorStats) -> Find
     return Finding("the ranks draft, accept and draw alike", not mismatches, detail)
 
 
+def _fixed_draft_len(llm: LLM) -> int:
+    return min(_FIXED_DRAFT_LEN, llm.engine.limits.tree_size or _FIXED_DRAFT_LEN)
+
+
 def _compare(name: str, llm: LLM, prompts: Sequence[Prompt], params: SamplingParams) -> Finding:
     """Runs each prompt plain and then, in another batch, at several draft lengths."""
-    plain_len, lengths = 0, [params.draft_len, 1, _FIXED_DRAFT_LEN]
+    fixed = _fixed_draft_len(llm)
+    plain_len, lengths = 0, [params.draft_len, 1, fixed]
     claim = "equals plain decoding's"
     if not params.is_greedy and llm.engine.verification in ("rejection", "block"):
         # These rules use a seed's numbers differently for each draft length.
-        plain_len, lengths = _FIXED_DRAFT_LEN, [_FIXED_DRAFT_LEN] * 2
+        plain_len, lengths = fixed, [fixed] * 2
         claim = "repeats in another batch (only coupled verification makes it equal plain's)"
     expected = _generate(llm, prompts, [replace(params, draft_len=plain_len)] * len(prompts))
     each = [replace(params, draft_len=length) for length in lengths for _ in prompts]
@@ -119,7 +124,7 @@ def _test_distribution(
     so every token is a sample. The seeded check has shown the reported logprobs to be plain's.
     """
     # Half the requests must draft: `auto` rightly drafts little in a full batch.
-    variants = [params, replace(params, draft_len=params.draft_len or _FIXED_DRAFT_LEN)]
+    variants = [params, replace(params, draft_len=params.draft_len or _fixed_draft_len(llm))]
     jobs = cycle([(prompt, variant) for prompt in prompts for variant in variants])
     noise, name = random.Random(0), "unseeded output follows the target's distribution"
     results: list[RequestOutput] = []

@@ -112,7 +112,7 @@ class AnswerSettings:
         if self._draft or params.prediction:
             names.append("draft_len")
         if self._draft not in (None, "ngram"):
-            names += ["draft_quantization", "enable_mixed_sampler"]
+            names += ["draft_quantization", "enable_mixed_sampler", "max_total_draft_tokens"]
         if params.draft_len is not None:
             arguments["draft_len"] = params.draft_len
         settings = {name: arguments[name] for name in names}

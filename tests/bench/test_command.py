@@ -217,6 +217,14 @@ def test_ranks_take_turns_with_one_rank_and_give_its_tokens(bench, output):
         assert 0.5 <= row["a rank's share of weights"] < 0.8
 
 
+def test_trees_take_turns_with_chains(bench, output):
+    result = bench("--suite", "trees", "--modes", "greedy", "--num-prompts", 2, "--max-tokens", 24)
+    assert result.status == 0, result.err
+    chain, tree, *autos = summary(output)["trees"]["trees"]
+    assert tree["step ratio"] == tree["tokens a step"] / chain["tokens a step"] > 1
+    assert [row["drafts"] for row in autos] == ["auto, chains", "auto, trees"]
+
+
 def test_a_users_loop_takes_turns_with_llm_and_gives_its_seeded_tokens(bench, output):
     result = bench("--suite", "loop", "--max-tokens", 16)
     assert result.status == 0, result.err

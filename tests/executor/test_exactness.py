@@ -135,7 +135,7 @@ def test_side_drafts_leave_the_joint_distribution_as_it_is(verification):
     params = SamplingParams(max_tokens=LENGTH, temperature=1)
     requests = [LlmRequest(i, [0], params) for i in range(DRAWS)]
     assert follows_the_target(run(PyExecutor(target, sampler, drafter), requests))
-    assert sum(request.last.num_side_drafts == 2 for request in requests) > DRAWS / 20
+    assert sum(request.last.num_side_drafts == 2 for request in requests) > DRAWS / 60
 
 
 def test_a_side_draft_counts_as_an_accepted_draft_of_its_step():

@@ -75,7 +75,9 @@ def test_a_stop_rule_ends_a_side_path_before_a_bad_row(options):
     assert request.last.num_side_drafts == 1
 
 
-@pytest.mark.parametrize(("token", "output"), [(5, [1, 2, 3, 4]), (6, [1, 2, 3, 4]), (3, [1, 2, 3])])
+@pytest.mark.parametrize(
+    ("token", "output"), [(5, [1, 2, 3, 4]), (6, [1, 2, 3, 4]), (3, [1, 2, 3])]
+)
 def test_a_side_drafts_bad_row_is_an_error_only_where_it_is_reached(token, output):
     table = counting_table(9)
     table[token] = math.nan
@@ -150,7 +152,9 @@ def test_a_fixed_tree_has_its_size_and_takes_only_its_chains_passes(opens, has_s
     drafter, target, passes = ModelDrafter(draft, sampler, 4, 16), tree_engine(p), []
     draft.on_pass = lambda _: passes.append(draft.feeds[0])
     executor, deepest = PyExecutor(target, sampler, drafter), 0
-    executor.add_request(request := LlmRequest(0, [0], SamplingParams(max_tokens=99, temperature=1)))
+    executor.add_request(
+        request := LlmRequest(0, [0], SamplingParams(max_tokens=99, temperature=1))
+    )
     executor.step()
     for _ in range(12):
         passes.clear()

@@ -256,7 +256,9 @@ def tree_error(kernels_type, verification, has_edits):
         request.grammar = SumGrammar() if has_edits else None
         kernels = sampler._kernels[p.device] = kernels_type(scripts.pop(), request)
         step = ScheduledRequests(generation_requests=[request])
-        ModelDrafter(TableEngine(q, runs_side_drafts=True), sampler, 2, 7).prepare_draft_tokens(step)
+        ModelDrafter(TableEngine(q, runs_side_drafts=True), sampler, 2, 7).prepare_draft_tokens(
+            step
+        )
         sampler.update_requests(sampler.sample_async(step, TableEngine(p).forward(step.feeds())))
         added[*request.output_token_ids,] += kernels.chance
         scripts += kernels.others

@@ -1,8 +1,8 @@
 """Trees of drafts against chains: of a fixed size, and under `auto`."""
 
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from specstep import DraftBudget, PyExecutor
 from specstep.apps.bench.config import MODES
@@ -16,7 +16,7 @@ from specstep.executor.budget import AUTO_TREE_SIZE
 DEPTH, SIZE = 4, 16
 
 _CASES = {**MODES, "seeded": MODES["sampled"] | {"options": {"seed": 0}}}
-_FIXED = {f"a chain of {DEPTH}": DEPTH, f"a tree of {SIZE}": SIZE}
+_FIXED = {f"a chain of {DEPTH}": None, f"a tree of {SIZE}": SIZE}
 _AUTO = ("auto, chains", "auto, trees")
 _budgets: WeakKeyDictionary[PyExecutor, dict[str, DraftBudget]] = WeakKeyDictionary()
 
@@ -26,6 +26,7 @@ def measure(run: Run) -> None:
     modes = [*run.selection.modes, *["seeded"] * ("sampled" in run.selection.modes)]
     for precision in run.selection.precisions:
         spec = run.own(precision, draft_len="auto", max_total_draft_tokens=None)
+        spec = replace(spec, reuses_prefill=run.config.reuses_prefill)
         for mode in modes:
             for turn, prompt in enumerate(run.prompts):
                 work = Work([run.encode(prompt)], run.config.max_tokens, **_CASES[mode])

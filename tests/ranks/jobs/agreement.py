@@ -40,6 +40,7 @@ def check_seeded_output_is_one_ranks_in_any_set_up():
         {"draft": "ngram"},
         {"draft": draft},
         {"draft": "stranger", "draft_len": 2, "max_batch_size": 1},
+        {"draft": draft, "draft_len": 3, "max_total_draft_tokens": 9},
         {"draft": draft, "draft_len": 4, "max_num_tokens": 5},
     ):
         with load(target="odd", **options) as llm:

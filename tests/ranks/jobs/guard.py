@@ -85,6 +85,27 @@ def check_a_draft_that_ends_early_on_rank_1_does_not_hang():
         assert mismatches(llm)
 
 
+def check_a_split_draft_that_grows_another_tree_on_rank_1_does_not_hang():
+    expected = visible(run_alone(PROMPTS, SEEDED))
+    for batch in (1, 3):  # A lone request's draws are compared, and a batch's feeds are padded.
+        with load(draft_len=3, max_total_draft_tokens=9, max_batch_size=batch) as llm:
+            assert engines(llm)[1].is_split
+            after(engines(llm)[1], "forward", lambda logits, _: logits[:, ::2].add_(2))
+            assert visible(llm.generate(PROMPTS, SEEDED)) == expected
+            assert mismatches(llm)
+
+
+def check_a_side_path_that_only_rank_0_ran_is_not_kept():
+    sampler = TorchSampler(TorchSampler.Args(max_seq_len=99), WORLD)
+    request, target = LlmRequest(0, [0], params()), TableEngine(counting_table(9))
+    request.py_draft_tokens = [1, 7] if RANK else [1, 7, 2]
+    request.py_draft_parents = None if RANK else [-1, 0, 0]
+    step = ScheduledRequests(generation_requests=[request])
+    sampler.update_requests(sampler.sample_async(step, target.forward(step.feeds())))
+    target.truncate(0, len(request.tokens) - 1)
+    assert (request.output_token_ids, target.cached[0]) == ([1, 2], [0, 1])
+
+
 def check_rank_0_breaks_a_tie():
     with load(FunctionDrafter(lambda _: [4, 4, 4]), target="tie", draft_len=3) as llm:
         [engine] = engines(llm)
