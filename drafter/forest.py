@@ -10,9 +10,6 @@ from specstep.drafter.tree import Tree
 from specstep.drafter.weighing import Scales
 from specstep.sampler.candidates import Candidates, Fork
 
-# Beyond this many tokens of a row, none is worth a row of the target's.
-_WIDTH = 6
-
 
 class Forest:
     """The trees of the requests that draft, which are named by their place in `depths`.
@@ -25,6 +22,7 @@ class Forest:
 
     Attributes:
         branches: Whether any tree may get side drafts.
+        has_fixed_tree: Whether any has a size that no budget weighs.
         width: The tokens that are wanted of each row.
     """
 
@@ -36,17 +34,17 @@ class Forest:
         opens: bool,
     ) -> None:
         self._requests, self._scales, self._opens = list(depths), scales, opens
-        self._trees, self.width = [], _WIDTH
+        self._trees: list[Tree] = []
         for (request, depth), size in zip(depths.items(), sizes, strict=True):
             odds = request.share.odds if scales else None
             if scales and odds:
                 size *= scales.has_cheap_rows
-            elif size > depth:  # There must be enough even if all are leaves.
-                self.width = max(self.width, -(-size // depth) + 1)
-            else:
+            elif size <= depth:
                 size = 0
             self._trees.append(Tree(odds, size, depth, request.end_token_ids))
         self.branches = any(tree.size for tree in self._trees)
+        self.has_fixed_tree = any(tree.size and not tree.is_weighed for tree in self._trees)
+        self.width = max(tree.width for tree in self._trees)
         self._opening: dict[int, list[tuple[int, Path]]] = {}
 
     def side_drafts(self, index: int, is_growing: bool, is_padded: bool) -> list[Path] | None:
@@ -89,8 +87,9 @@ class Forest:
             if not tree.size:
                 tree.add_draft(confidence)
                 continue
-            paths, siblings = [path for _, path in self._opening.pop(index, ())], next(rest)
-            children = list(zip(paths, islice(rest, len(paths)), strict=True))
+            paths = [path for _, path in self._opening.pop(index, ())]
+            siblings, *own = (each.best(tree.width) for each in islice(rest, 1 + len(paths)))
+            children = list(zip(paths, own, strict=True))
             # The last rows that are filled may be cheaper than the usual one.
             floor = self._scales.floor / 2 if self._scales and tree.is_weighed else 0.0
             tree.add_level(chain, confidence, siblings, children, floor)

@@ -188,7 +188,8 @@ class ModelDrafter(Drafter):
         first, ahead = sequences[0], None
         forest = self._plant(sequences, scheduled)
         branching = forest if forest and forest.branches else None
-        if self.lookahead and len(sequences) == 1:
+        # A skipped pass would change a fixed tree, and a seeded text must not depend on the batch.
+        if self.lookahead and len(sequences) == 1 and not (forest and forest.has_fixed_tree):
             ahead = Lookahead(self.draft_engine, self.lookahead, first.request)
         # A split model's passes must have the same shape on every rank. Where that hangs on the
         # draws, the ranks compare each. Otherwise every feed is padded to the most it could hold.

@@ -22,6 +22,8 @@ USUAL_ODDS = Odds(
 
 # A budget learns from this many siblings of each draft of the chain.
 _RUNNERS_UP = 4
+# Beyond this many tokens of a row, none is worth a row of the target's.
+_WIDTH = 6
 
 
 class Tree:
@@ -37,6 +39,7 @@ class Tree:
         end_tokens: Those that no row of logits need follow.
 
     Attributes:
+        width: The tokens that it looks at in each row; enough for a fixed size, even as leaves.
         reach: That of the chain's last draft.
         side: The reach and path of each side draft, from the highest down.
         has_branched: Whether the draft model has been fed any of them.
@@ -47,6 +50,7 @@ class Tree:
     ) -> None:
         self.odds, self.is_weighed = odds or USUAL_ODDS, odds is not None
         self.size, self.depth, self._end_tokens = size, depth, end_tokens
+        self.width = _WIDTH if odds else max(-(-size // depth) + 1, _WIDTH)
         self.reach, self.has_branched = 1.0, False
         self.side: list[tuple[float, Path]] = []
         self._levels: list[int] = []

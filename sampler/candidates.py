@@ -1,6 +1,7 @@
 """Ranks the tokens that a tree could branch into."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,12 @@ class Candidates(NamedTuple):
 
     weights: dict[int, float]
     is_settled: bool
+
+    def best(self, count: int) -> "Candidates":
+        """Keeps the first `count`."""
+        if len(self.weights) <= count:
+            return self
+        return Candidates(dict(islice(self.weights.items(), count)), self.is_settled)
 
 
 def find_candidates(

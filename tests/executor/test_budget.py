@@ -38,19 +38,26 @@ class Rig:
         model=None,
         has_spare_rows=False,
         runs_side_drafts=False,
+        device="cpu",
+        tree_size=None,
+        **draft_abilities,
     ):
         self.now, self.verify, sampler = 0.0, verify, make_sampler()
         target = TableEngine(
             counting_table(VOCAB),
             on_pass=lambda rows: self.spend(verify(rows)),
             runs_side_drafts=runs_side_drafts,
+            device=device,
         )
         self.draft = TableEngine(
             table, on_pass=lambda rows: self.spend(draft(rows)), has_spare_rows=has_spare_rows
         )
+        vars(self.draft).update(draft_abilities)
         model = model or ModelDrafter(self.draft, sampler, 16)
         drafter = NGramDrafter(16 * copies, beside=model)
-        budget = DraftBudget(target, drafter, sampler, clock=lambda: self.now)
+        budget = DraftBudget(
+            target, drafter, sampler, clock=lambda: self.now, max_total_draft_tokens=tree_size
+        )
         budget.draft_cost = PassCost(0.01, free_rows=10)
         self.executor = PyExecutor(target, sampler, drafter, budget=budget)
 
@@ -160,6 +167,37 @@ def test_a_drafts_second_choices_fill_the_free_rows():
 def test_second_choices_that_do_not_pay_cost_little(table, verify):
     speed_up = Rig(table, verify, runs_side_drafts=True).speed_up(600)
     assert speed_up > 0.97 * Rig(table, verify).speed_up(600)
+
+
+def test_second_choices_get_children_where_the_draft_runs_them():
+    def speed_up(opens):
+        rig = Rig(right_at_second_try(0.5), lambda rows: max(1, rows / 24), runs_side_drafts=True)
+        rig.draft.runs_side_drafts = opens
+        return rig.speed_up(400)
+
+    assert speed_up(True) > 1.1 * speed_up(False)
+
+
+@pytest.mark.parametrize(
+    ("device", "tree_size", "largest"), [("cpu", 3, 3), ("cuda", 3, 3), ("cuda", None, 0)]
+)
+def test_a_trees_size_is_a_cap_and_a_gpu_gets_trees_only_with_one(device, tree_size, largest):
+    rig = Rig(right_at_second_try(0.5), runs_side_drafts=True, device=device, tree_size=tree_size)
+    trees = [()]
+    rig.executor.stats.record = lambda scheduled, _: trees.extend(
+        request.last.draft.parents or () for request in scheduled.all_requests()
+    )
+    rig.speed_up(100)
+    assert max(map(len, trees)) == largest
+
+
+def test_a_draft_of_one_pass_is_priced_as_one():
+    def first_pass_only(_):
+        return 0 if rig.draft.feeds[0].drafts else 0.9
+
+    rig = Rig(draft_table(0.85), draft=first_pass_only, drafts_in_one_pass=True)
+    assert rig.speed_up(400) > 2
+    assert rig.executor.budget.draft_cost.curve(1) == pytest.approx(0.9, rel=0.1)
 
 
 def test_a_request_with_its_own_length_gets_no_side_drafts():

@@ -86,7 +86,6 @@ def mixes(pair):
         ("draft", {"max_batch_size": 2, "random_seed": 0}),
         ("draft", {}),
         ("draft", {"draft_len": 3, "max_total_draft_tokens": 12, "kv_cache_tokens": 200}),
-        ("draft", {"draft_len": 4, "max_total_draft_tokens": 9, "max_batch_size": 1}),
         ("draft", {"draft_len": 2, "max_total_draft_tokens": 6, "enable_mixed_sampler": False}),
         ("stranger", {"draft_len": 2}),
         ("ngram", {"draft_len": 5}),

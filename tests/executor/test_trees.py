@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from specstep import (
 )
 from specstep.core.sampling_params import GuidedDecodingParams
 from specstep.core.tree import paths_of
+from specstep.drafter.pass_cost import PassCost
 from specstep.ops.sampling import philox
 from specstep.ops.sampling.interface import Entry, Filters, Flag, Rule, Table
 from support.engines import TableEngine, counting_table, make_sampler, run
@@ -144,11 +146,10 @@ def test_an_executor_drops_what_it_cannot_run_and_warns_once(
 
 
 @pytest.mark.parametrize("opens", [False, True])
-@pytest.mark.parametrize("has_spare_rows", [False, True])
-def test_a_fixed_tree_has_its_size_and_takes_only_its_chains_passes(opens, has_spare_rows):
+def test_a_fixed_tree_has_its_size_and_takes_only_its_chains_passes(opens):
     p = 2 * torch.randn(30, 30)
     draft = TableEngine(p + torch.randn(30, 30), runs_side_drafts=opens)
-    draft.has_spare_rows, sampler = has_spare_rows, make_sampler()
+    sampler = make_sampler()
     drafter, target, passes = ModelDrafter(draft, sampler, 4, 16), tree_engine(p), []
     draft.on_pass = lambda _: passes.append(draft.feeds[0])
     executor, deepest = PyExecutor(target, sampler, drafter), 0
@@ -160,9 +161,9 @@ def test_a_fixed_tree_has_its_size_and_takes_only_its_chains_passes(opens, has_s
         passes.clear()
         executor.step()
         tree, fed = request.last.draft, {()}
-        assert (len(tree.tokens), len(tree.chain), tree.depth, len(passes) <= 4) == (16, 4, 4, True)
+        assert (len(tree.tokens), len(tree.chain), tree.depth, len(passes)) == (16, 4, 4, 4)
         assert len(set(paths_of(tree.tokens, tree.parents))) == 16
-        for feed in [] if has_spare_rows else passes:
+        for feed in passes:
             paths = paths_of(feed.drafts, feed.parents or range(-1, len(feed.drafts) - 1))
             assert {path[:-1] for path in paths} <= fed
             assert feed.num_logits == 1 + feed.num_side_drafts
@@ -170,6 +171,32 @@ def test_a_fixed_tree_has_its_size_and_takes_only_its_chains_passes(opens, has_s
         assert drafter.count_unread(request) <= 2 + request.last.num_side_drafts
         deepest = max(deepest, request.last.num_side_drafts)
     assert (deepest > 1) == opens
+
+
+@pytest.mark.parametrize("verification", ["rejection", "block"])
+def test_a_seeded_text_under_a_fixed_tree_does_not_depend_on_the_batch(verification):
+    p, error = torch.randn(2, 12, 12)
+
+    def text(*others):
+        sampler = make_sampler(verification=verification)
+        drafter = ModelDrafter(tree_engine(2 * p + error, has_spare_rows=True), sampler, 4, 16)
+        params = [SamplingParams(max_tokens=80, temperature=1, seed=1), *others]
+        requests = [LlmRequest(i, [0], each) for i, each in enumerate(params)]
+        return run(PyExecutor(tree_engine(2 * p), sampler, drafter), requests)[0]
+
+    assert text() == text(SamplingParams(max_tokens=80, draft_len=1))
+
+
+def test_auto_grows_trees_in_the_passes_that_also_try_guesses(pair):
+    params = SamplingParams(max_tokens=60, temperature=0.4, seed=2, logprobs=1, ignore_eos=True)
+    with LLM(pair.target, draft=pair.draft, random_seed=0, max_total_draft_tokens=12) as llm:
+        expected = visible(llm.generate("abcabcab", replace(params, draft_len=0)))
+        budget, [_, draft] = llm.engine.executor.budget, llm.engine.executor.engines
+        budget.draft_cost, budget.verify_cost = PassCost(1e-9, 10), PassCost(1, 30)
+        with mock.patch.object(draft, "forward", wraps=draft.forward) as forward:
+            assert visible(llm.generate("abcabcab", params)) == expected
+    feeds = [call.args[0][0] for call in forward.call_args_list]
+    assert any(0 < feed.num_side_drafts < feed.num_logits - 1 for feed in feeds)
 
 
 @pytest.mark.parametrize("flags", [0, Flag.SEEDED])

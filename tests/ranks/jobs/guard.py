@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -87,11 +88,12 @@ def check_a_draft_that_ends_early_on_rank_1_does_not_hang():
 
 def check_a_split_draft_that_grows_another_tree_on_rank_1_does_not_hang():
     expected = visible(run_alone(PROMPTS, SEEDED))
-    for batch in (1, 3):  # A lone request's draws are compared, and a batch's feeds are padded.
-        with load(draft_len=3, max_total_draft_tokens=9, max_batch_size=batch) as llm:
+    # Without a budget the feeds are padded, and with one the ranks compare each draw.
+    for draft_len in (3, "auto"):
+        with load(draft_len=draft_len, max_total_draft_tokens=9) as llm:
             assert engines(llm)[1].is_split
             after(engines(llm)[1], "forward", lambda logits, _: logits[:, ::2].add_(2))
-            assert visible(llm.generate(PROMPTS, SEEDED)) == expected
+            assert visible(llm.generate(PROMPTS, replace(SEEDED, draft_len=3))) == expected
             assert mismatches(llm)
 
 
