@@ -107,7 +107,7 @@ class Decoder:
 
     def _runner(self, layers: Sequence[_Layer], *, drops_rows: bool) -> Layers:
         widths = self.weights.heads.queries.widths
-        return partial(_run_layers, self.backend, self.communicator, widths, layers, drops_rows)
+        return partial(run_layers, self.backend, self.communicator, widths, layers, drops_rows)
 
 
 # These are no methods: a recording that held the decoder would keep it alive in a cycle.
@@ -117,7 +117,7 @@ def _run_all(
     return weights.head.apply(layers(x, batch, wanted), weights.final_norm)
 
 
-def _run_layers(
+def run_layers(
     backend: Backend,
     communicator: Communicator,
     widths: Sequence[int],
@@ -127,6 +127,7 @@ def _run_layers(
     batch: RaggedBatch,
     wanted: Tensor,
 ) -> Tensor:
+    """Runs and caches `[rows, hidden]`. With `drops_rows`, only the `wanted` rows come out."""
     for number, (layer, cache, spec) in enumerate(layers, start=1):
         if layer.qkv is None:
             attended = x.new_empty((len(x), 0))

@@ -92,15 +92,30 @@ class Host:
         weight = self.backend.pack([matrix], quantization=self.options.quantization)
         return partial(self.backend.embed, weight)
 
+    def embedding_row(self, source: DecoderSource, model: Architecture, token: int) -> Tensor:
+        """Returns a token's `[1, hidden]` embedding, even from the padding that a target drops."""
+        if source.stored_name(f"{EMBEDDING}.weight"):
+            matrix = source.read(f"{EMBEDDING}.weight", (model.vocab_rows, model.hidden_size))
+        elif self._stored:
+            matrix = self._stored.source.read(f"{self._stored.names[0]}.weight", self._stored.shape)
+        else:
+            return self.target.embed(torch.tensor([token], device=self.backend.device))
+        return matrix[token : token + 1].to(self.backend.device, torch.float32, copy=True)
+
     def output_layer(
-        self, source: DecoderSource, packer: WeightPacker, model: Architecture, rows: int | None
+        self,
+        source: DecoderSource,
+        packer: WeightPacker,
+        model: Architecture,
+        rows: int | None,
+        name: str = HEAD,
     ) -> OutputLayer:
-        """Returns the head's own output layer, of `rows` tokens if given, or the target's."""
+        """Returns the head's layer of this name, of `rows` tokens if given, or the target's own."""
         vocab, rows = self.target.vocab_size, rows or model.vocab_rows
         ids = _target_ids(source, rows, model.vocab_rows)
         is_alike = self.options.quantization == getattr(self.target, "quantization", None)
-        if source.stored_name(f"{HEAD}.weight"):
-            matrix = source.read(f"{HEAD}.weight", (rows, model.hidden_size))
+        if name != HEAD or source.stored_name(f"{HEAD}.weight"):
+            matrix = source.read(f"{name}.weight", (rows, model.hidden_size))
         elif self._stored and (self.target.is_split or not is_alike or ids is not None):
             matrix = self._stored.source.read(f"{self._stored.names[1]}.weight", self._stored.shape)
             matrix = matrix if ids is None else matrix[ids]

@@ -9,6 +9,7 @@ from specstep.core.feed import name_layers
 from specstep.models import refusals
 from specstep.models.architecture import Architecture
 from specstep.models.checkpoint import Checkpoint
+from specstep.models.heads.block_layouts import load_block
 from specstep.models.heads.eagle_layouts import load_eagle, load_eagle3, load_mimo
 from specstep.models.heads.engine import HeadEngine
 from specstep.models.heads.host import Host, TargetWeights
@@ -22,7 +23,7 @@ from specstep.models.weights import DecoderSource
 
 MTP = "mtp"
 
-_LOADERS = {"eagle3": load_eagle3, "eagle": load_eagle}
+_LOADERS = {"eagle3": load_eagle3, "eagle": load_eagle, "dflash": load_block, "dspark": load_block}
 
 logger = logging.getLogger("specstep")
 

@@ -23,6 +23,7 @@ from specstep.models.weights import (
 
 # EAGLE-1's config is that of a Llama with few layers, and only its tensors tell.
 _MAX_EAGLE_LAYERS = 2
+_MASK_FILE = "mask_embedding.pt"
 
 
 class StoredHead:
@@ -47,6 +48,8 @@ class StoredHead:
         head = cls(files, config, kind or "eagle")
         if reason := refusals.for_quantisation(config):
             raise files.error(reason)
+        if kind in ("dflash", "dspark") and files.find(_MASK_FILE):
+            raise files.error(f"a head with a {_MASK_FILE} is not supported")
         if kind in (None, "eagle"):
             if not any(map(files.find, (SINGLE_FILE, INDEX_FILE, PICKLE_FILES[0]))) and not kind:
                 return None

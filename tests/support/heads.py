@@ -5,6 +5,7 @@ A reference maps settled tokens and some drafts after them to the head's next lo
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -182,7 +183,14 @@ def table_head(path, target, logits_table):
     return write_head(path, config, {name: value.contiguous() for name, value in tensors.items()})
 
 
+def _block_head(kind, folder):
+    from support import block_heads  # It builds on this module.
+
+    return getattr(block_heads, kind)(folder)
+
+
 HEADS = {"eagle3": eagle3, "eagle1": eagle1, "mimo": mimo}
+HEADS |= {kind: partial(_block_head, kind) for kind in ("dflash", "dspark")}
 
 
 def head_executor(head, *, draft_len=3, max_num_tokens=512, **options):
