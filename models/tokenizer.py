@@ -3,10 +3,11 @@
 from typing import Any
 
 from specstep.core.errors import ModelLoadError
-from specstep.models.files import ModelFiles, one_line
+from specstep.models.files import CONFIG, ModelFiles, one_line
 
 _TEKKEN = "tekken.json"
 _TEMPLATE = "chat_template.jinja"
+_TOKENIZER_KEYS = ("model_type", "model_name", "tokenizer_class")
 _OLDER_FILES = ("tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tiktoken.model")
 
 
@@ -30,6 +31,10 @@ def load_tokenizer(files: ModelFiles, *, trust_remote_code: bool = False) -> Any
     try:
         if is_tekken:
             return _from_tekken(files, settings)
+        options = {
+            "trust_remote_code": trust_remote_code,
+            **_plain_config(files, trust_remote_code),
+        }
         if files.commit:
             # By name, because transformers corrects some repositories' tokenizers by their
             # names. It may go online only for the files of an unusual tokenizer.
@@ -37,10 +42,10 @@ def load_tokenizer(files: ModelFiles, *, trust_remote_code: bool = False) -> Any
                 files.name,
                 revision=files.commit,
                 local_files_only=(is_single_file and not has_code) or files.is_cache_only,
-                trust_remote_code=trust_remote_code,
+                **options,
             )
         with files.clean_folder() as folder:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            return AutoTokenizer.from_pretrained(folder, **options)
     except ModelLoadError:
         raise
     except Exception as error:  # The tokenizers library raises plain `Exception`.
@@ -52,6 +57,18 @@ def load_tokenizer(files: ModelFiles, *, trust_remote_code: bool = False) -> Any
 def count_ids(tokenizer: Any) -> int:
     """Returns one more than a tokenizer's last id."""
     return max(tokenizer.get_vocab().values(), default=-1) + 1
+
+
+def _plain_config(files: ModelFiles, trust_remote_code: bool) -> dict[str, Any]:
+    """Stands in for a config class that transformers lacks, which it would seek and warn of."""
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    config = files.read_json(CONFIG) or {}
+    family, runs_own = config.get("model_type"), trust_remote_code and "auto_map" in config
+    if not isinstance(family, str) or family in CONFIG_MAPPING or runs_own:
+        return {}
+    kept = {key: config[key] for key in _TOKENIZER_KEYS if key in config}
+    return {"config": PreTrainedConfig(**kept)}
 
 
 def _from_tekken(files: ModelFiles, settings: dict[str, Any]) -> Any:

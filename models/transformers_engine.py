@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from specstep.core.feed import Feed
-from specstep.models.bridge.packing import pack_model
+from specstep.models.bridge.packing import PackedMatrix, pack_model
 from specstep.models.bridge.probe import PROBE_LENGTH, SteadyBackend, choose_mode
 from specstep.models.bridge.reading import quiet_transformers, read_context_limits, read_model
 from specstep.models.bridge.runner import Mode, Runner
@@ -22,7 +22,7 @@ from specstep.models.memory import (
     explain_full_memory,
 )
 from specstep.models.options import EngineOptions
-from specstep.ops.backend import Backend
+from specstep.ops.backend import Backend, Quantization
 from specstep.ops.select import select_backend
 
 
@@ -46,6 +46,7 @@ class TransformersEngine:
         runner: Runner,
         backend: Backend,
         weight_bytes: int,
+        quantization: Quantization,
         max_seq_len: int,
         cache_tokens: int,
     ) -> None:
@@ -55,7 +56,7 @@ class TransformersEngine:
         self.device = backend.device
         self.kernels = backend.name
         self.weight_bytes, self.is_split = weight_bytes, False
-        self.cache_tokens = cache_tokens
+        self.quantization, self.cache_tokens = quantization, cache_tokens
         self._states: dict[int, SequenceState] = {}
         self._reserved: dict[int, int] = {}
 
@@ -63,6 +64,41 @@ class TransformersEngine:
     def cache_usage(self) -> float:
         """See `BoundedCache.cache_usage`."""
         return sum(self._reserved.values()) / self.cache_tokens
+
+    @property
+    def hidden_size(self) -> int:
+        """The width of a hidden state. Raises `SpecstepError` if the layers cannot be found."""
+        return self.runner.taps.hidden_size
+
+    @property
+    def num_layers(self) -> int:
+        """The model's depth. Raises as `hidden_size` does."""
+        return self.runner.taps.num_layers
+
+    @property
+    def output_matrix(self) -> PackedMatrix | None:
+        """The output layer's `[rows, hidden]` weight, if that layer is nothing but a product."""
+        layer = self.runner.model.get_output_embeddings()
+        return cast(Any, layer.weight) if type(layer) is nn.Linear and layer.bias is None else None
+
+    @property
+    def output_layer_bytes(self) -> int:
+        """What `output_layer` reads."""
+        weight = self.runner.model.get_output_embeddings().weight
+        return (weight.packed if isinstance(weight, PackedMatrix) else weight).nbytes
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """Maps `[rows]` int64 ids to `[rows, hidden]` float32, for a head to borrow."""
+        return self.runner.model.get_input_embeddings()(ids)
+
+    def output_layer(self, hidden: Tensor) -> Tensor:
+        """Maps `[rows, hidden]` to `[rows, vocab]`, with no norm before and no scaling after."""
+        return self.runner.model.get_output_embeddings()(hidden)[:, : self.vocab_size].contiguous()
+
+    def check_hidden_layers(self, layers: Sequence[int]) -> None:
+        """Runs two tokens, and raises `SpecstepError` if these layers' states cannot be read."""
+        with quiet_transformers(), self.runner.taps.recording(layers, (1, 2)):
+            self.runner.whole([0, 0], 1)
 
     def num_cached(self, request_id: int) -> int:
         """See `ModelEngine.num_cached`."""
@@ -78,7 +114,7 @@ class TransformersEngine:
         self._reserved[feed.request_id] = wanted
         return True
 
-    def forward(self, feeds: Sequence[Feed]) -> Tensor:
+    def forward(self, feeds: Sequence[Feed]) -> Any:
         """See `ModelEngine.forward`. If the model raises, the pass's requests are forgotten.
 
         Raises:
@@ -86,12 +122,14 @@ class TransformersEngine:
         """
         check_feeds(self, feeds)
         states = [self._states.setdefault(feed.request_id, SequenceState()) for feed in feeds]
+        layers = feeds[0].hidden_layers if feeds else ()
         try:
-            return self.runner.run(feeds, states)
+            output = self.runner.run_tapped(feeds, states, layers)
         except BaseException:
             for feed in feeds:
                 del self._states[feed.request_id]
             raise
+        return output if layers else output.logits
 
     def truncate(self, request_id: int, num_tokens: int) -> None:
         """See `ModelEngine.truncate`.
@@ -133,7 +171,9 @@ def _build(model: Any, checkpoint: Checkpoint, options: EngineOptions) -> Transf
     with steady.holding():
         token_bytes = _probe(runner, checkpoint, limits[1])
     cache_tokens = count_pages(token_bytes, max_seq_len, options) * options.page_size
-    return TransformersEngine(runner, backend, weight_bytes, max_seq_len, cache_tokens)
+    return TransformersEngine(
+        runner, backend, weight_bytes, options.quantization, max_seq_len, cache_tokens
+    )
 
 
 def _probe(runner: Runner, checkpoint: Checkpoint, limit: int) -> int:

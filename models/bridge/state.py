@@ -140,6 +140,11 @@ class Row:
         """How many of the new tokens the sequence may be left with, apart from none."""
         return range(max(self.num_settled - self.state.length, 1), len(self.tokens) + 1)
 
+    def advance(self) -> None:
+        """Records in the state that the pass has run."""
+        self.state.length += len(self.tokens)
+        self.state.settle(self.num_settled)
+
 
 def _keeps_everything(memory: Memory) -> bool:
     return isinstance(memory, Tape) and memory.reach is None

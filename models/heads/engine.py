@@ -65,6 +65,7 @@ class HeadEngine(ABC):
         self.vocab_size, self.max_seq_len = host.target.vocab_size, host.target.max_seq_len
         self.device, self.kernels, self.cache = host.backend.device, host.backend.name, host.cache
         self._tracks: dict[int, Track] = {}
+        self._left_out: set[int] = set()
         shape = (host.cache.pool.num_pages, len(hidden_layers) * host.hidden_size)
         self._last_states = torch.empty(shape, dtype=torch.float32, device=self.device)
         host.cache.publishes_late = True
@@ -88,8 +89,9 @@ class HeadEngine(ABC):
         taps = torch.cat([outputs.hidden_states[layer] for layer in self.hidden_layers], dim=1)
         row, due, size = 0, [], self.cache.page_size
         for feed, positions in zip(feeds, outputs.positions, strict=True):
-            if not self._hold(feed, feed.num_tokens):
-                raise SpecstepError("the head's cache is full; run no more than the target's holds")
+            if not self._admit(feed, positions.start):
+                row += len(positions) + feed.num_side_drafts
+                continue
             track, first = self._track(feed, positions.start, taps), row - positions.start
             middle, end = first + feed.num_tokens, row + len(positions) + feed.num_side_drafts
             self._extend(feed.request_id, track, taps[first + track.end : middle])
@@ -109,6 +111,8 @@ class HeadEngine(ABC):
 
     def reserve(self, feed: Feed, num_extra: int = 0) -> bool:
         """See `BoundedCache.reserve`. There is no room before the target's first pass."""
+        if feed.request_id in self._left_out:
+            return False
         track = self._tracks.get(feed.request_id)
         if track:
             self._settle(track, feed)
@@ -128,8 +132,18 @@ class HeadEngine(ABC):
     def free(self, request_id: int) -> None:
         """See `ModelEngine.free`."""
         self._tracks.pop(request_id, None)
+        self._left_out.discard(request_id)
         if not self.host.shares_pages:
             self.cache.free(request_id)
+
+    def _admit(self, feed: Feed, first: int) -> bool:
+        """Makes room for a pass's states. Without any, the request has no drafts from then on."""
+        if (first and feed.request_id in self._left_out) or not self._hold(feed, feed.num_tokens):
+            self.free(feed.request_id)
+            self._left_out.add(feed.request_id)
+            return False
+        self._left_out.discard(feed.request_id)
+        return True
 
     def _hold(self, feed: Feed, length: int) -> bool:
         """Reserves pages as the target's pass will, so that no prefix hit replaces them later."""

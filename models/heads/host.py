@@ -12,7 +12,7 @@ from torch import Tensor
 from specstep.core.feed import FINAL_NORM
 from specstep.models.architecture import Architecture
 from specstep.models.decoder_weights import EMBEDDING, HEAD, WeightPacker
-from specstep.models.memory import allocate_pages, cache_dtype
+from specstep.models.memory import allocate_pages, cache_dtype, count_pages
 from specstep.models.native_engine import NativeEngine
 from specstep.models.options import EngineOptions
 from specstep.models.paged_cache import PagedCache
@@ -39,13 +39,24 @@ class TargetWeights:
     shape: tuple[int, int]
 
 
+@dataclass(frozen=True)
+class UnpackedMatrix:
+    """A `WeightSource` of the one matrix that a transformers target holds as a `PackedMatrix`."""
+
+    matrix: Any
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """See `WeightSource.read`."""
+        return self.matrix.look_up(torch.arange(shape[0], device=self.matrix.device)).cpu()
+
+
 class Host:
     """A loaded target, as the place where a head is to run. Each rank holds all of the head.
 
     Args:
         target: A `NativeEngine` or a `TransformersEngine`.
         options: The head's.
-        stored: Lets the head pack a native target's vocabulary again, whole and in its own type.
+        stored: Lets the head pack the target's vocabulary again, whole and in its own type.
 
     Attributes:
         cache: The target's pages if it has any, so that hits and preemption cover both.
@@ -58,8 +69,7 @@ class Host:
         self.hidden_size: int = target.hidden_size
         self.num_layers: int = target.num_layers
         self.shares_pages = isinstance(target, NativeEngine)
-        num_pages = target.cache_tokens // options.page_size + _SPARE_PAGES * options.max_batch_size
-        self.cache = target.cache if self.shares_pages else PagedCache(num_pages, options.page_size)
+        self.cache = target.cache if self.shares_pages else _own_cache(target, options)
 
     def packer(self, source: WeightSource, model: Architecture) -> WeightPacker:
         """Returns what packs the head's weights."""
@@ -142,6 +152,18 @@ class Host:
             AttentionSpec(*shared, window, layer.q_norm, layer.k_norm, **options)
             for layer, window in zip(layers, model.windows, strict=True)
         ]
+
+
+def _own_cache(target: Any, options: EngineOptions) -> PagedCache:
+    """Matches the target's cache as far as memory allows. A recurrent model's has no real limit."""
+    spare = _SPARE_PAGES * options.page_size
+    limit = target.cache_tokens + spare * options.max_batch_size
+    # A layer's float32 keys and values, were each as wide as the state.
+    token_bytes = 2 * target.hidden_size * torch.float32.itemsize
+    options = replace(options, max_cache_tokens=limit)
+    return PagedCache(
+        count_pages(token_bytes, target.max_seq_len + spare, options), options.page_size
+    )
 
 
 def _target_ids(source: DecoderSource, rows: int, vocab_rows: int) -> Tensor | None:

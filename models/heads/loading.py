@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from specstep.core.errors import ModelLoadError
+from specstep.core.errors import ModelLoadError, SpecstepError
 from specstep.core.feed import name_layers
 from specstep.models import refusals
 from specstep.models.architecture import Architecture
@@ -12,7 +12,7 @@ from specstep.models.checkpoint import Checkpoint
 from specstep.models.heads.block_layouts import load_block
 from specstep.models.heads.eagle_layouts import load_eagle, load_eagle3, load_mimo
 from specstep.models.heads.engine import HeadEngine
-from specstep.models.heads.host import Host, TargetWeights
+from specstep.models.heads.host import Host, TargetWeights, UnpackedMatrix
 from specstep.models.heads.stored import StoredHead
 from specstep.models.loaded_model import LoadedModel
 from specstep.models.loading import vocabulary_names
@@ -65,25 +65,31 @@ def load_head(
     Raises:
         ModelLoadError: It cannot be read, or does not suit the target or the memory.
     """
-    checkpoint, stored = target.checkpoint, None
-    if isinstance(target, NativeEngine):
-        model = Architecture.from_config(checkpoint.config)
-        source = DecoderSource(checkpoint.weights, checkpoint.files)
-        shape = (model.vocab_rows, model.hidden_size)
-        stored = TargetWeights(source, vocabulary_names(source, model), shape)
-    files, host = (
-        (checkpoint if isinstance(head, str) else head).files,
-        Host(target, options, stored),
-    )
+    files = (target.checkpoint if isinstance(head, str) else head).files
     try:
+        host = Host(target, options, _target_weights(target))
         with explain_full_memory(options.device, "the head", "lower kv_cache_tokens"):
             engine = _load_mtp(host, layers) if isinstance(head, str) else _load(head, host, layers)
-    except ValueError as error:
+        if not host.shares_pages:
+            target.check_hidden_layers(engine.hidden_layers)
+    except (ValueError, SpecstepError) as error:
         raise error if isinstance(error, ModelLoadError) else files.error(str(error)) from None
     logger.info(
         "the head of %r reads draft_layers=%s", files.name, name_layers(engine.hidden_layers)
     )
     return engine
+
+
+def _target_weights(target: Any) -> TargetWeights | None:
+    checkpoint = target.checkpoint
+    if isinstance(target, NativeEngine):
+        model = Architecture.from_config(checkpoint.config)
+        source = DecoderSource(checkpoint.weights, checkpoint.files)
+        shape = (model.vocab_rows, model.hidden_size)
+        return TargetWeights(source, vocabulary_names(source, model), shape)
+    if target.quantization or (matrix := target.output_matrix) is None:
+        return None
+    return TargetWeights(UnpackedMatrix(matrix), ("", ""), tuple(matrix.shape))
 
 
 def _load(head: StoredHead, host: Host, layers: Sequence[int] | None) -> HeadEngine:

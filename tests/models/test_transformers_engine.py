@@ -153,7 +153,7 @@ def test_matrices_are_packed_once_and_keep_their_stored_width(tmp_path, family):
         engine = engine_for(folder, quantization=quantization)
         logits = engine.forward([Feed(0, TOKENS, 12, num_logits=12)])
         assert (logits - expected).abs().median() < tolerance * expected.std()
-        inner = engine.runner._model
+        inner = engine.runner.model
         assert isinstance(inner.lm_head.weight, PackedMatrix)
         assert inner.lm_head.weight is inner.get_input_embeddings().weight
         values = [value for module in inner.modules() for value in vars(module).values()]
