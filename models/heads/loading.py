@@ -13,6 +13,7 @@ from specstep.models.heads.block_layouts import load_block
 from specstep.models.heads.eagle_layouts import load_eagle, load_eagle3, load_mimo
 from specstep.models.heads.engine import HeadEngine
 from specstep.models.heads.host import Host, TargetWeights, UnpackedMatrix
+from specstep.models.heads.mtp_tensors import MIMO, MtpTensors
 from specstep.models.heads.stored import StoredHead
 from specstep.models.loaded_model import LoadedModel
 from specstep.models.loading import vocabulary_names
@@ -35,8 +36,7 @@ def check_fit(head: StoredHead | str, target: Checkpoint) -> None:
             raise target.files.error(
                 'draft="mtp" needs its name or folder: an object has no MTP layers'
             )
-        if not any(refusals.is_mtp_tensor(name, target.config) for name in target.weights):
-            raise target.files.error('draft="mtp" needs MTP layers, and its weights hold none')
+        MtpTensors(target)
         return
     config, own = head.config, head.layer_config
     width = config.get("target_hidden_size") or own.get("hidden_size")
@@ -106,8 +106,19 @@ def _load(head: StoredHead, host: Host, layers: Sequence[int] | None) -> HeadEng
 
 def _load_mtp(host: Host, layers: Sequence[int] | None) -> HeadEngine:
     checkpoint = host.target.checkpoint
-    if not host.shares_pages:
-        raise ValueError('draft="mtp" needs the native back end for this family')
-    own = {name: checkpoint.weights[name] for name in checkpoint.weights if ".mtp_layers." in name}
-    source = DecoderSource(own, checkpoint.files)
-    return load_mimo(host, Architecture.from_config(checkpoint.config), source, layers)
+    stored = MtpTensors(checkpoint)
+    source = DecoderSource(stored.open_first(), checkpoint.files)
+    if stored.family == MIMO:
+        engine = load_mimo(host, Architecture.from_config(checkpoint.config), source, layers)
+    else:
+        from specstep.models.heads.mtp_layouts import load_mtp_block
+
+        engine = load_mtp_block(host, stored, source, layers)
+    stored.check_all_used(source.unused)
+    if stored.num_modules > 1:
+        logger.info(
+            "%r has %d MTP modules; the first is used for every draft",
+            checkpoint.name,
+            stored.num_modules,
+        )
+    return engine
