@@ -148,9 +148,9 @@ class PassOutput:
 
     Attributes:
         logits: `[rows, vocab]`, with `num_logits` rows for each slot in turn.
-        hidden_states: For each of `Feed.hidden_layers`, `[tokens, hidden]` float32, with a row
-            for each token that ran, slot after slot.
-        positions: For each slot, the positions of its tokens that ran, side drafts aside.
+        hidden_states: For each of `Feed.hidden_layers`, `[tokens, hidden]` float32, slot after
+            slot: a row for each of its `positions`, and then one for each of its side drafts.
+        positions: For each slot, those of its tokens and its chain of drafts that ran.
     """
 
     logits: Tensor

@@ -80,7 +80,7 @@ class ModelDrafter(Drafter):
             self._watch = HeadWatch(head, is_quiet=has_ranks and sampler.ranks.rank > 0)
         self._sequences: dict[int, FedSequence] = {}
         self._logits_buffer = torch.empty(0, 0, 0)
-        self._in_buffer: Sequence[FedSequence] = ()
+        self._in_buffer: list[int] = []
 
     @property
     def return_generation_logits(self) -> bool:
@@ -191,9 +191,10 @@ class ModelDrafter(Drafter):
         # A skipped pass would change a fixed tree, and a seeded text must not depend on the batch.
         if self.lookahead and len(sequences) == 1 and not (forest and forest.has_fixed_tree):
             ahead = Lookahead(self.draft_engine, self.lookahead, first.request)
-        # A split model's passes must have the same shape on every rank. Where that hangs on the
-        # draws, the ranks compare each. Otherwise every feed is padded to the most it could hold.
-        agree = self._may_be_split and bool(scheduled.prices or ahead)
+        # A split model's passes must have the same shape on every rank, so the ranks compare each
+        # draw. For one that may not be split, padding every feed to the most it could hold will do.
+        is_split = getattr(self.draft_engine, "is_split", False)
+        agree = self._may_be_split and bool(is_split or scheduled.prices or ahead)
         is_padded = self._may_be_split and not agree
         active, is_fed = list(range(len(sequences))), True
         for step in range(first.limit):
@@ -324,11 +325,12 @@ class ModelDrafter(Drafter):
         if len(buffer) < len(logits) or buffer.shape[1] < steps or not is_alike:
             shape = (max(len(buffer), len(logits)), max(buffer.shape[1], steps), logits.shape[1])
             self._logits_buffer = logits.new_empty(shape)
-        for sequence in self._in_buffer:  # A loop may draft for others before it verifies.
+        # A loop may draft for others before it verifies.
+        for sequence in filter(None, map(self._sequences.get, self._in_buffer)):
             draft = sequence.request.draft
             if draft.logits is not None and draft.logits is sequence.logits:
                 sequence.request.draft = draft._replace(logits=draft.logits.clone())
-        self._in_buffer = sequences
+        self._in_buffer = [sequence.request.request_id for sequence in sequences]
         return self._logits_buffer
 
 

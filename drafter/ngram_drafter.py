@@ -8,6 +8,7 @@ from specstep.core.step import Copy, Cost, Draft, PassOutput
 from specstep.core.validation import check_int
 from specstep.drafter.base import Drafter
 from specstep.drafter.copier import Copier
+from specstep.drafter.model_drafter import ModelDrafter
 from specstep.drafter.pass_cost import PassCost
 from specstep.sampler import SampleState
 
@@ -35,7 +36,7 @@ class NGramDrafter(Drafter):
     ) -> None:
         self._max_copy_len = self.max_draft_len = check_int("max_draft_len", max_draft_len)
         self.beside, self._needs_prediction = beside, needs_prediction
-        self._copier = copier or getattr(beside, "lookahead", None) or Copier()
+        self._copier = copier or (isinstance(beside, ModelDrafter) and beside.lookahead) or Copier()
         if beside:
             self.max_draft_len, self.engines = beside.max_draft_len, beside.engines
             self.hidden_layers = beside.hidden_layers
@@ -86,7 +87,9 @@ class NGramDrafter(Drafter):
         return self.beside.count_unread(request) if self.beside else 1
 
     def find_copy(self, request: LlmRequest, limit: int) -> Copy | None:
-        """Returns the best match."""
+        """Returns the offer of `beside`, or else the best match."""
+        if self.beside and (copy := self.beside.find_copy(request, limit)):
+            return copy
         if not self._max_copy_len or (self._needs_prediction and not request.prediction_ids):
             return None
         return self._copier.find_match(request, min(limit, self._max_copy_len))

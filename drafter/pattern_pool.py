@@ -1,12 +1,14 @@
 """Finds copies as TensorRT-LLM's n-gram settings describe, in a table of short patterns."""
 
 from collections import OrderedDict
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from specstep.core.request import LlmRequest
 from specstep.core.step import Copy
 from specstep.drafter.copier import Copier
+
+_Places: TypeAlias = OrderedDict[tuple[object, ...], tuple[list[int], int]]
 
 # The patterns that have gone unseen the longest make way.
 _MAX_PATTERNS = 1 << 19
@@ -32,15 +34,15 @@ class PatternPool(Copier):
     def __init__(self, rule: PoolRule) -> None:
         super().__init__()
         self._rule = rule
-        self._places: OrderedDict[tuple[object, ...], tuple[list[int], int]] = OrderedDict()
-        self._progress: WeakKeyDictionary[LlmRequest, tuple[object, int]] = WeakKeyDictionary()
+        self._public: _Places = OrderedDict()
+        self._progress: WeakKeyDictionary[LlmRequest, tuple[_Places, int]] = WeakKeyDictionary()
 
     def _in_history(self, request: LlmRequest, limit: int) -> Copy | None:
-        rule, places, tokens = self._rule, self._places, request.tokens
-        pool, done = self._progress.get(
-            request, (request.tenant if rule.is_public else object(), 1)
+        rule, pool, tokens = self._rule, request.tenant, request.tokens
+        places, done = self._progress.get(
+            request, (self._public if rule.is_public else OrderedDict(), 1)
         )
-        self._progress[request] = pool, len(tokens)
+        self._progress[request] = places, len(tokens)
         for end in range(done, len(tokens)):
             for length in range(1, min(rule.max_length, end) + 1):
                 key = (pool, *tokens[end - length : end])

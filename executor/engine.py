@@ -118,10 +118,11 @@ class Engine:
             self._commands.append((command, result))
             self._changed.notify_all()
         try:
-            self.run_until(result.done)
+            self.run_until(lambda: result.done())  # noqa: F821  The step's frames must not hold it.
+            return result.result()
         finally:
             result.cancel()  # After a Ctrl-C, one that has not begun never runs.
-        return result.result()
+            del result  # Its exception holds this frame, and so would hold the models.
 
     def read(self, jobs: Sequence[Job]) -> Generator[list[RequestOutput], None, None]:
         """Submits jobs, and yields their new parts whenever there are any. Closing it aborts."""
@@ -204,6 +205,8 @@ class Engine:
                 self._changed.notify_all()  # Those who still wait now run their own steps.
         if self.failure:
             self._end_all(str(self.failure))
+        with self._changed:
+            self.abort(list(self._background_jobs))  # Their callers cannot.
 
     def probe(self) -> None:
         """Generates one token, and raises if the step does."""
@@ -236,10 +239,8 @@ class Engine:
     def _submit_in_background(self, jobs: Sequence[Job]) -> None:
         with self._changed:
             self.submit(jobs)
-            if self._server:
-                return
             self._background_jobs.update(jobs)
-            if self._background is None:
+            if not (self._background or self._server):
                 release_threads()  # The caller has probably loaded the models, and so has a pool.
                 self._background = threading.Thread(target=self._work, name=_THREAD_NAME)
                 self._background.start()
@@ -316,6 +317,7 @@ class Engine:
             result.set_result(command(self.executor))
         except BaseException as error:
             result.set_exception(error)
+            del result
             if not isinstance(error, Exception):
                 raise
 

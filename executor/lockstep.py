@@ -176,7 +176,8 @@ class LockstepEngine(Engine):
         if any(failures) and not all(failures):
             raise RankError(f"a command failed on some ranks: {next(filter(None, failures))}")
         if not self._is_follower:
-            self._obey(lambda _: outcome.result())
+            self._obey(lambda _: outcome.result())  # noqa: F821
+        del outcome  # Its exception holds this frame.
 
     def _offer(self, jobs: list[Job]) -> None:
         self._offers.update(zip(jobs, identify(job.submission for job in jobs), strict=True))

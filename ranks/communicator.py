@@ -70,12 +70,17 @@ def as_communicator(value: Any) -> Communicator:
         raise bad_value("communicator", value, "an mpi4py communicator or a Communicator")
     if value is None or value.Get_size() == 1:
         return SingleRank()
+    return join_mpi(value)
+
+
+def join_mpi(comm: Any) -> Any:
+    """Returns a `RankGroup` over a copy of an mpi4py communicator."""
     from specstep.ranks.group import RankGroup
     from specstep.ranks.link import default_timeout
     from specstep.ranks.mpi_link import MpiLink
 
     timeout = default_timeout()
-    link = MpiLink(value, timeout)
+    link = MpiLink(comm, timeout)
     group = RankGroup(link, timeout)
     weakref.finalize(group, link.close, "").atexit = False  # At exit, the link knows the cause.
     return group

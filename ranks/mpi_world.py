@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from specstep.core.errors import RankError
+from specstep.ranks.communicator import join_mpi
 from specstep.ranks.group import RankGroup
 from specstep.ranks.launch import end_unstarted_job, launched_size
 from specstep.ranks.link import default_timeout
@@ -17,7 +18,7 @@ _OPEN_MPI_LIBRARY = "libmpi.so.40"
 
 
 def join_world() -> RankGroup:
-    """Makes a group of all the launcher's ranks. Every rank makes this call."""
+    """Makes a group of all the launcher's ranks, which ends when dropped. All make this call."""
     timeout = default_timeout()
     comm = _wait_for_every_rank_to_start_mpi(_START_TIMEOUTS * timeout).COMM_WORLD
     if comm.Get_size() != launched_size():
@@ -25,9 +26,7 @@ def join_world() -> RankGroup:
             f"mpirun started {launched_size()} ranks, but MPI sees {comm.Get_size()}: mpi4py has "
             "loaded another MPI than mpirun's; set MPI4PY_LIBMPI to the right library"
         )
-    from specstep.ranks.mpi_link import MpiLink
-
-    return RankGroup(MpiLink(comm, timeout), timeout)
+    return join_mpi(comm)
 
 
 def _wait_for_every_rank_to_start_mpi(seconds: float) -> Any:

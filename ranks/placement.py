@@ -3,6 +3,7 @@
 import functools
 import os
 import socket
+from weakref import WeakSet
 
 import psutil
 import torch
@@ -10,7 +11,7 @@ import torch
 from specstep.ops import native
 from specstep.ranks.group import RankGroup
 
-_groups_sharing_cores: set[RankGroup] = set()
+_groups_sharing_cores: WeakSet[RankGroup] = WeakSet()
 _threads_alone = 0
 
 

@@ -218,7 +218,12 @@ class TorchSampler:
         return find_candidates(self._kernels_on(device), logits, entries, key, count)
 
     def agree_on_drafts(self, scheduled_requests: ScheduledRequests) -> None:
-        """Gives every rank rank 0's drafts. Call it before a pass that the ranks share."""
+        """Cuts a chain that would pass `max_seq_len`, and gives every rank rank 0's drafts."""
+        for request in scheduled_requests.generation_requests:
+            draft, room = request.draft, self.max_seq_len - len(request.tokens)
+            if len(draft.tokens) > room > 0 and draft.parents is None:
+                logits = None if draft.logits is None else draft.logits[: room - 1]
+                request.draft = draft._replace(tokens=draft.tokens[: room - 1], logits=logits)
         if self.guard:
             self.guard.agree_on_drafts(scheduled_requests)
 

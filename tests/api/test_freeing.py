@@ -1,13 +1,14 @@
 """Memory is freed at once, without the garbage collector."""
 
 import asyncio
+import contextlib
 import gc
 import weakref
 
 import pytest
 import torch
 
-from specstep import LLM, GuidedDecodingParams, SamplingParams
+from specstep import LLM, GuidedDecodingParams, NGramDecodingConfig, SamplingParams
 from support.pairs import engines
 
 
@@ -41,6 +42,8 @@ def test_shutdown_frees_the_weights_and_the_caches(pair, options):
     llm.generate("a", SamplingParams(max_tokens=8, temperature=1, guided_decoding=guide))
     asyncio.run(llm.generate_async("a", SamplingParams(max_tokens=8)))
     held = [weakref.ref(each) for each in (*engines(llm), llm.engine.jobs.grammars)]
+    with contextlib.suppress(ZeroDivisionError):
+        llm.engine.call(lambda executor: 1 / 0)
     llm.shutdown()
     assert [each() for each in held] == [None] * 3
     assert [shape for key, shape in large_tensors().items() if key not in before] == []
@@ -54,3 +57,17 @@ def test_an_aborted_request_keeps_no_logits(pair):
         stream.close()
     assert request.finish_reason == "abort"
     assert request.py_target_probs is request.py_draft_logits is None
+
+
+@pytest.mark.parametrize("config", [None, NGramDecodingConfig(max_matching_ngram_size=3)])
+def test_ended_requests_are_not_kept(pair, config):
+    drafts = {"speculative_config": config} if config else {"draft": pair.draft, "draft_len": 2}
+    with LLM(pair.target, **drafts) as llm:
+        jobs = [
+            llm.engine.jobs.create(p, SamplingParams(max_tokens=9), streams=False) for p in "ab"
+        ]
+        held = [weakref.ref(job.requests[0]) for job in jobs]
+        list(llm.engine.read(jobs))
+        del jobs
+        llm.generate("c", SamplingParams(max_tokens=9))
+        assert [each() for each in held] == [None, None]

@@ -2,8 +2,10 @@ import random
 
 import pytest
 
-from specstep import LlmRequest, NGramDrafter, SamplingParams, ScheduledRequests
+from specstep import LLM, LlmRequest, NGramDrafter, SamplingParams, ScheduledRequests
 from specstep.drafter.suffix_automaton import SuffixAutomaton
+from support.checkpoints import table_checkpoint
+from support.engines import FunctionDrafter, TableEngine, counting_table, make_sampler
 
 
 def draft(drafter, request):
@@ -62,3 +64,30 @@ def test_a_prediction_keeps_its_place_among_repeated_lines():
     drafter, request = NGramDrafter(3), LlmRequest(0, [0], SamplingParams(prediction=prediction))
     request.tokens += [*prediction[:54], 99, 1, 2, 3, 4]
     assert draft(drafter, request) == [21, 1, 2]
+
+
+def test_an_ngram_drafter_given_to_llm_drafts_under_auto(tmp_path):
+    with LLM(
+        table_checkpoint(tmp_path, counting_table(5)), draft=NGramDrafter(4), random_seed=0
+    ) as llm:
+        [result] = llm.generate([0], SamplingParams(max_tokens=60))
+    assert result.speculation.accepted > 35
+
+
+def test_a_users_drafter_may_have_any_attributes(tmp_path):
+    drafter = FunctionDrafter(lambda request: [(request.tokens[-1] + 1) % 5])
+    drafter.lookahead = 3
+    with LLM(table_checkpoint(tmp_path, counting_table(5)), draft=drafter, random_seed=0) as llm:
+        assert llm.generate([0], SamplingParams(max_tokens=9))[0].speculation.accepted
+
+
+def test_copies_in_an_own_loop_stay_within_the_context_limit():
+    target, sampler = TableEngine(counting_table(5), max_seq_len=24), make_sampler(max_seq_len=24)
+    request, drafter = LlmRequest(0, [0]), NGramDrafter(16)
+    scheduled = ScheduledRequests(generation_requests=[request])
+    while not request.is_finished:
+        drafter.prepare_draft_tokens(scheduled)
+        sampler.agree_on_drafts(scheduled)
+        sampler.update_requests(sampler.sample_async(scheduled, target.forward(scheduled.feeds())))
+        target.truncate(0, len(request.tokens) - 1)
+    assert (len(request.tokens), request.finish_reason) == (24, "length")

@@ -1,7 +1,9 @@
 """Any number of ranks gives the bits of one rank."""
 
+import gc
 import os
 import warnings
+import weakref
 from unittest import mock
 
 import torch
@@ -73,6 +75,10 @@ def check_the_manuals_loop_splits_the_models_and_equals_one_rank():
     part = load_engine(folder("target"), communicator=WORLD.Split(RANK // 2))
     feeds = [Feed(0, [5, 6], 2)]
     assert torch.equal(part.forward(feeds), names["target"].forward(feeds))
+    links = weakref.ref(part.communicator), weakref.ref(names["target"].communicator)
+    del names, part
+    gc.collect()
+    assert [link() for link in links] == [None, None]
 
 
 def check_preemption_and_unequal_thread_counts_change_nothing():
