@@ -106,7 +106,7 @@ class Host:
         """Returns a token's `[1, hidden]` embedding, even from the padding that a target drops."""
         if source.stored_name(f"{EMBEDDING}.weight"):
             matrix = source.read(f"{EMBEDDING}.weight", (model.vocab_rows, model.hidden_size))
-        elif self._stored:
+        elif self._stored and self.shares_pages:
             matrix = self._stored.source.read(f"{self._stored.names[0]}.weight", self._stored.shape)
         else:
             return self.target.embed(torch.tensor([token], device=self.backend.device))

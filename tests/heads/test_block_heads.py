@@ -116,6 +116,12 @@ def test_a_block_is_cut_short_at_the_context_limit(heads, kind):
     assert all(result.speculation.drafted for result in results[:4])
 
 
+def test_a_target_in_transformers_lends_the_masks_embedding(heads):
+    head, tokens = heads("dflash"), random_tokens(9)
+    engine = engine_after(head, tokens, backend="transformers")
+    assert_rows(engine.forward([Feed(0, tokens, 9, [4], num_logits=2)]), head, tokens, [[], [4]])
+
+
 def test_a_block_without_pages_costs_only_its_drafts(heads):
     head = heads("dspark")
     executor, one = head_executor(head, draft_len=1, kv_cache_tokens=32), request([1] * 12, 4)
