@@ -13,8 +13,8 @@ from specstep.drafter.tree import Tree
 _GOOD_SIDE_DRAFT = 0.3
 # Even a row that looks free is not, so none goes to a side draft that is less likely than this.
 _LEAST_REACH = 0.01
-# A row's usual price is averaged over this many for each request, since the curve has steps.
-_ROWS_AHEAD = 6
+# A row's price is averaged over this many for each request, since the curve has steps.
+_ROWS_AHEAD = 2
 
 
 class Scales:
@@ -31,14 +31,10 @@ class Scales:
     """
 
     def __init__(self, prices: Prices, count: int, has_free_passes: bool) -> None:
-        self._prices, self._rows = prices, prices.rows
-        ahead = _ROWS_AHEAD * count
-        row = prices.speed * min(self._added(ahead) / ahead, self._added(2 * count) / (2 * count))
-        # A side draft that is kept takes a row in the next pass as well.
-        self._share_left = max(1 - row, _LEAST_REACH)
-        self.floor = max(row / self._share_left, _LEAST_REACH)
-        draft_row = max(prices.draft(count + ahead) - prices.draft(count), 0) / ahead
-        self.opening_floor = self.floor + (0 if has_free_passes else prices.speed * draft_row)
+        self._prices, self._rows, self._ahead = prices, prices.rows, _ROWS_AHEAD * count
+        more = max(prices.draft(count + 2 * self._ahead) - prices.draft(count), 0)
+        self._draft_row = 0 if has_free_passes else prices.speed * more / (2 * self._ahead)
+        self._price_rows(count)
 
     @property
     def has_cheap_rows(self) -> bool:
@@ -54,6 +50,8 @@ class Scales:
             opens: Whether side drafts would get children by it.
         """
         self._rows += len(trees)
+        if any(tree.side for tree in trees):
+            self._price_rows(len(trees) + sum(self._worth(self._side_gains(trees))))
         gains = [self._gain(tree, opens) if tree.is_weighed else 0.0 for tree in trees]
         worth = self._worth(gains, self._prices.draft if takes_pass else lambda _: 0.0)
         return [pays or not tree.is_weighed for tree, pays in zip(trees, worth, strict=True)]
@@ -61,9 +59,20 @@ class Scales:
     def count_side_drafts(self, trees: Sequence[Tree]) -> list[int]:
         """Fills the target's rows that are still cheap with the likeliest side drafts."""
         self._rows += sum(len(tree.side) for tree in trees if not tree.is_weighed)
-        gains = [r * self._share_left for tree in trees if tree.is_weighed for r, _ in tree.side]
-        worth = iter(self._worth(gains))
+        worth = iter(self._worth(self._side_gains(trees)))
         return [sum(islice(worth, len(t.side))) if t.is_weighed else len(t.side) for t in trees]
+
+    def _price_rows(self, taken: int) -> None:
+        """Sets the floors by the price of a row once `taken` more have been filled."""
+        seconds = max(self._added(taken + self._ahead) - self._added(taken), 0) / self._ahead
+        row = self._prices.speed * seconds
+        # A side draft that is kept takes a row in the next pass as well.
+        self._share_left = max(1 - row, _LEAST_REACH)
+        self.floor = max(row / self._share_left, _LEAST_REACH)
+        self.opening_floor = self.floor + self._draft_row
+
+    def _side_gains(self, trees: Sequence[Tree]) -> list[float]:
+        return [r * self._share_left for tree in trees if tree.is_weighed for r, _ in tree.side]
 
     def _gain(self, tree: Tree, opens: bool) -> float:
         """The chance of the chain's next draft, and the profit of the side drafts in its pass."""
