@@ -39,8 +39,9 @@ def block_head(
     """
     target = tiny_checkpoint(folder / "target", num_hidden_layers=DEPTH, vocab_size=ROWS)
     model, states = target_states(target)
+    special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     settings = MuseGlimmerAssistantConfig(
-        **LAYERS, target_layer_ids=taps, bos_token_id=None, eos_token_id=None, pad_token_id=None
+        **LAYERS, **special, target_layer_ids=taps, mask_token_id=MASK
     )
     network = randomised(MuseGlimmerAssistantModel(settings)).eval()
     kept = torch.arange(ROWS) if ids is None else ids
