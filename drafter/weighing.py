@@ -15,6 +15,8 @@ _GOOD_SIDE_DRAFT = 0.3
 _LEAST_REACH = 0.01
 # A row's price is averaged over this many for each request, since the curve has steps.
 _ROWS_AHEAD = 2
+# The draft model's rows for a side draft's children: its own, and about one of its ancestors'.
+_ROWS_TO_OPEN = 2
 
 
 class Scales:
@@ -33,7 +35,8 @@ class Scales:
     def __init__(self, prices: Prices, count: int, has_free_passes: bool) -> None:
         self._prices, self._rows, self._ahead = prices, prices.rows, _ROWS_AHEAD * count
         more = max(prices.draft(count + 2 * self._ahead) - prices.draft(count), 0)
-        self._draft_row = 0 if has_free_passes else prices.speed * more / (2 * self._ahead)
+        rows = 0 if has_free_passes else _ROWS_TO_OPEN
+        self._opening_price = rows * prices.speed * more / (2 * self._ahead)
         self._price_rows(count)
 
     @property
@@ -69,7 +72,7 @@ class Scales:
         # A side draft that is kept takes a row in the next pass as well.
         self._share_left = max(1 - row, _LEAST_REACH)
         self.floor = max(row / self._share_left, _LEAST_REACH)
-        self.opening_floor = self.floor + self._draft_row
+        self.opening_floor = self.floor + self._opening_price
 
     def _side_gains(self, trees: Sequence[Tree]) -> list[float]:
         return [r * self._share_left for tree in trees if tree.is_weighed for r, _ in tree.side]

@@ -77,6 +77,16 @@ class AcceptanceModel:
         self._requests: WeakKeyDictionary[LlmRequest, dict[Kind | str, _Ratio]] = (
             WeakKeyDictionary()
         )
+        self._side_share = _Ratio(0, guess_weight=6, fade=0.97)
+
+    @property
+    def side_share(self) -> float:
+        """The share of the latest tokens that side drafts have added."""
+        return self._side_share.value
+
+    def record_step(self, num_tokens: int, num_side_drafts: int) -> None:
+        """Takes in the tokens that a request has got, and the side drafts among them."""
+        self._side_share.add(num_side_drafts, num_tokens)
 
     def chance(self, request: LlmRequest, kind: Kind) -> float:
         """Returns the chance that a token is accepted if those before it are."""

@@ -29,6 +29,8 @@ _SURE_COPY = 0.8
 _CLEAR_GAIN = 1.4
 # How many more steps a request is taken to run, if its `max_tokens` allows.
 _STEPS_AHEAD = 64
+# About this much of what side drafts add is left once their rows are paid for.
+_SIDE_PROFIT = 0.6
 
 
 @dataclass(slots=True)
@@ -116,6 +118,7 @@ class DraftBudget:
     def _learn(self, offer: _Offer) -> None:
         request, record = offer.request, self._acceptance.record
         new_tokens, (draft, accepted, num_side_drafts) = request.tokens[offer.start :], request.last
+        self._acceptance.record_step(len(new_tokens), num_side_drafts)
         if offer.copy:  # It can be scored against the new tokens even if it was not used.
             kinds = copy_kinds(offer.copy)[: len(new_tokens)]
             record(request, kinds, shared_length(offer.copy.tokens, new_tokens))
@@ -160,6 +163,7 @@ class DraftBudget:
             shares.append(Share(None, depth if copy or option.runs_model else 0, copy, odds, size))
             offer.is_copied = copy is not None
             rows += depth * offer.is_copied
+        speed /= 1 - _SIDE_PROFIT * self._acceptance.side_share  # The lengths count chains alone.
         return StepPlan(shares, prices._replace(rows=rows + self._repeated_rows, speed=speed))
 
     def _lengths(self, offers: list[_Offer], options: list[Option], prices: Prices) -> Lengths:
