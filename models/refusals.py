@@ -17,7 +17,13 @@ _HARMLESS = re.compile(
 )
 _OTHER_SENSES = re.compile(r"vision|visual|image|audio|speech|multi_?modal|projector")
 _HEADS = {"dspark": "a DSpark", "dflash": "a DFlash", "eagle": "an EAGLE"}
-_OTHER_HEADS = {"medusa": "a Medusa", "speculator": "a speculator's"}
+_OTHER_HEADS = {
+    "peagle": "a P-EAGLE",
+    "mtpdraftmodel": "speculators' MTP",
+    "xpress": "an XPress",
+    "medusa": "a Medusa",
+    "speculator": "a speculator's",
+}
 _OTHER_FORMATS = {
     r"\.gguf$": "it is stored as GGUF, which is not supported",
     r"^consolidated.*\.(safetensors|pth)$": "it is stored as consolidated weights with params.json",
@@ -141,8 +147,11 @@ def head_kind(config: Mapping[str, Any]) -> str | None:
     kinds = (config.get(key) for key in ("architectures", "model_type", "speculators_model_type"))
     keys = (key for key, value in config.items() if value)
     words = " ".join(map(str, (*kinds, *keys))).lower()
-    words += " eagle" * ("draft_vocab_size" in config and "speculator" not in words)
-    return next((kind for kind in (*_HEADS, *_OTHER_HEADS) if kind in words), None)
+    # These name themselves after a kind that is supported, or share its keys.
+    if match := re.search(r"\b(peagle|mtpdraftmodel|xpress)", words):
+        return match[1]
+    unnamed = "eagle" if "draft_vocab_size" in config else None
+    return next((kind for kind in (*_HEADS, "medusa", "speculator") if kind in words), unnamed)
 
 
 def _loses_rope_theta(config: Mapping[str, Any]) -> bool:

@@ -15,7 +15,7 @@ from specstep.ops.backend import RmsNorm
 from specstep.ops.reference import rms_norm
 
 Entry: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-"""From tokens' embeddings and states to the first layer's attention input and its residual."""
+"""From tokens' embeddings and states to a layer's attention input and its residual."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,8 @@ class EagleParts:
     Attributes:
         read: See `ShiftedNetwork.read`.
         enter: Joins embeddings and states.
-        layers: The first may lack its attention norm.
+        layers: Those with an entry may lack their attention norm.
+        later_entries: For the layers after the first, if they too read the embeddings.
         final_norm: Comes before the output layer, if there is one.
         passes_on_normed: Whether the next draft's state is taken after that norm.
     """
@@ -34,6 +35,7 @@ class EagleParts:
     embed: Embedding
     enter: Entry
     layers: Sequence[LayerWeights]
+    later_entries: Sequence[Entry] = ()
     final_norm: RmsNorm | None
     output_layer: OutputLayer
     passes_on_normed: bool
@@ -62,9 +64,12 @@ class EagleNetwork:
         """See `ShiftedNetwork.run`."""
         parts, backend = self._parts, self._backend
         token_ids, batch, wanted = flatten_spans(spans, self._vocab_size, backend.device)
-        x, residual = parts.enter(parts.embed(token_ids), states)
+        embeddings = parts.embed(token_ids)
+        x, residual = parts.enter(embeddings, states)
         for number, (layer, cache, spec) in enumerate(self._layers, 1):
             assert layer.qkv is not None
+            if number > 1 and parts.later_entries:
+                x, residual = parts.later_entries[number - 2](embeddings, x)
             qkv = backend.linear(x, layer.qkv, norm=layer.attention_norm)
             attended = backend.attention(qkv, cache, batch, spec)
             if number == len(self._layers) and len(wanted) < len(x):

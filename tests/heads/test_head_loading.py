@@ -2,12 +2,15 @@ import json
 import logging
 import os
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from specstep import LLM, ModelLoadError, SamplingParams
 from specstep.audit import audit_llm
+from specstep.models.files import ModelFiles
+from specstep.models.heads.stored import StoredHead
 from support.checkpoints import tiny_checkpoint
 from support.heads import DEPTH, write_head
 from support.pairs import engines
@@ -31,6 +34,9 @@ def nested(*layers):
         (nested(1, 3, 5), None, "2,4,6"),
         (nested(2, 3, 5), None, "2,3,5"),
         (nested(4, 5, 7), None, "4,5,7"),
+        (nested(5, 1, 3), None, "2,4,6"),
+        (nested(), None, "2,3,4"),
+        (nested("x"), [1, 2, 3], "1,2,3"),
         ({"target_layer_ids": [0, 1, 2]}, None, "1,2,3"),
         (nested(1, 3, 5), [0, 7, "norm"], "0,7,norm"),
     ],
@@ -66,12 +72,53 @@ def test_a_head_for_another_target_is_refused_with_both_values(heads, tmp_path, 
         (lambda t: t | {"d2t": t["d2t"].float()}, "d2t must hold 100 integers"),
         (lambda t: {k: v for k, v in t.items() if k != "d2t"}, "lack the tensor d2t"),
         (lambda t: t | {"gate.weight": torch.ones(1)}, "gate.weight.*unused"),
+        (lambda t: t | {"fc.weight": torch.tensor(1.0)}, r"fc.weight has the shape \[\]"),
+        (lambda t: t | {"fc.weight": torch.ones(64, 9)}, r"fc.weight has the shape \[64, 9\]"),
+        (lambda t: t | {"model.fc.weight": t["fc.weight"]}, "fc.weight under two names"),
+        (lambda t: t | {"midlayer.self_attn.kv_b_proj.weight": torch.ones(1)}, "MLA"),
     ],
 )
 def test_a_damaged_head_is_refused(heads, tmp_path, change, message):
     head = heads("eagle3")
     with pytest.raises(ModelLoadError, match=message):
         LLM(head.target, draft=copy_of(head, tmp_path, change))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"architectures": ["PEagleDraftModel"]}, "P-EAGLE.*not supported"),
+        ({"speculators_model_type": "peagle"}, "P-EAGLE.*not supported"),
+        ({"speculators_model_type": "mtp", "architectures": ["MTPDraftModel"]}, "MTP.*not supp"),
+        ({"model_type": "medusa"}, "Medusa.*not supported"),
+        ({"eagle_config": {"parallel_draft_step": 2}}, "parallel_draft_step"),
+        ({"eagle_config": {"use_mtp_layernorm": True}}, "use_mtp_layernorm"),
+        ({"eagle_config": {"use_input_layernorm_in_first_layer": False}}, "use_input_layernorm"),
+        ({"eagle_config": {"norm_before_fc": True}}, "lack the tensor input_norm.weight"),
+        ({"eagle_config": [1]}, "eagle_config must be an object"),
+        ({"logit_scale": 0.5}, "logit_scale"),
+        ({"fc_norm": True}, "lack the tensor fc_norm.0.weight"),
+        ({"norm_output": "false"}, "norm_output must be"),
+        ({"draft_vocab_size": "100"}, "draft_vocab_size must be"),
+        ({"layer_types": 1}, "layer_types must be"),
+        ({"partial_rotary_factor": 0.5}, "partial rotary"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ({"hidden_act": "gelu"}, "'gelu'"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused_by_name(heads, tmp_path, config, message):
+    head = heads("eagle3")
+    with pytest.raises(ModelLoadError, match=message):
+        LLM(head.target, draft=copy_of(head, tmp_path, **config))
+
+
+@pytest.mark.parametrize(("depth", "is_fetched"), [(1, True), (2, False)])
+def test_a_hub_models_weights_are_fetched_only_if_it_may_be_a_head(tmp_path, depth, is_fetched):
+    files = ModelFiles(tiny_checkpoint(tmp_path, num_hidden_layers=depth))
+    files.commit, files.find = "0" * 40, Mock(wraps=files.find)
+    assert StoredHead.find(files) is None
+    asked = {call.args[0] for call in files.find.call_args_list}
+    assert bool(asked & {"model.safetensors", "pytorch_model.bin"}) == is_fetched
 
 
 def test_a_pickle_runs_no_code(heads, tmp_path):
