@@ -21,7 +21,9 @@ from .models import ModelEngine as ModelEngine
 from .sampler import TorchSampler as TorchSampler
 from .sampler.grammar import GrammarCompiler as GrammarCompiler
 from .speculative_config import DraftTargetDecodingConfig as DraftTargetDecodingConfig
+from .speculative_config import EagleDecodingConfig as EagleDecodingConfig
 from .speculative_config import KvCacheConfig as KvCacheConfig
+from .speculative_config import MTPDecodingConfig as MTPDecodingConfig
 from .speculative_config import NGramDecodingConfig as NGramDecodingConfig
 from .startup import load_engine as load_engine
 

@@ -1,18 +1,24 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from specstep import (
     LLM,
     DraftTargetDecodingConfig,
+    EagleDecodingConfig,
     KvCacheConfig,
     LlmRequest,
+    MTPDecodingConfig,
     NGramDecodingConfig,
     SamplingParams,
     ScheduledRequests,
 )
+from specstep.settings import Settings
+from specstep.speculative_config import apply_configs
 from support.checkpoints import table_checkpoint
 from support.engines import counting_table
+from support.heads import HEADS
 from support.pairs import engines, visible
 
 PROMPTS = [[5, 6, 7, 5, 6, 7, 5], [9, 8]]
@@ -24,16 +30,82 @@ def run(model, **arguments):
     return visible(results), [result.speculation for result in results]
 
 
+def eagle(**fields):
+    return EagleDecodingConfig(speculative_model="head", **fields)
+
+
 def test_a_tensorrt_llm_script_runs_as_the_plain_arguments_do(pair):
     expected = run(pair.target, draft=pair.draft, draft_len=3)
-    theirs = {"decoding_type": "Draft_Target", "max_draft_len": 3, "max_concurrency": None}
+    fields = {"decoding_type": "Draft_Target", "max_draft_len": 3, "max_concurrency": None}
     for config in (
         DraftTargetDecodingConfig(max_draft_len=3, speculative_model_dir=pair.draft),
-        SimpleNamespace(**theirs, speculative_model=pair.draft),
+        SimpleNamespace(**fields, speculative_model=pair.draft),
     ):
         script = {"backend": "pytorch", "disable_overlap_scheduler": True}
         assert run(pair.target, speculative_config=config, **script) == expected
     assert all(stats.drafted for stats in expected[1])
+
+
+def test_the_heads_configs_run_as_the_plain_arguments_do(tmp_path):
+    torch.manual_seed(0)
+    head, mimo = HEADS["eagle3"](tmp_path / "eagle"), HEADS["mimo"](tmp_path / "mimo")
+    config = EagleDecodingConfig(
+        max_draft_len=2, speculative_model_dir=head.draft, eagle3_layers_to_capture={0, 2, 5}
+    )
+    with LLM(head.target, speculative_config=config) as llm:
+        assert engines(llm)[1].hidden_layers == [1, 3, 6]
+    config = MTPDecodingConfig(num_nextn_predict_layers=2, speculative_model=str(mimo.target))
+    assert run(mimo.target, speculative_config=config) == run(mimo.target, draft="mtp", draft_len=2)
+
+
+def theirs(kind, **fields):
+    chain = {"max_draft_len": 3, "max_total_draft_tokens": 3, "greedy_sampling": True}
+    return SimpleNamespace(decoding_type=kind, **chain | fields)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (eagle(), {"draft": "head"}),
+        (theirs("Eagle3", speculative_model="head"), {"draft": "head", "draft_len": 3}),
+        (theirs("MTP", num_nextn_predict_layers=1), {"draft": "mtp", "draft_len": 3}),
+        (
+            eagle(eagle3_layers_to_capture={-1, 28, 1}),
+            {"draft": "head", "draft_layers": [2, 29, "norm"]},
+        ),
+        (
+            eagle(max_draft_len=3, use_dynamic_tree=True, dynamic_tree_max_topK=4),
+            {"draft": "head", "draft_len": 3, "max_total_draft_tokens": 12},
+        ),
+        (
+            theirs("MTP", use_dynamic_tree=True, dynamic_tree_max_topK=4, max_total_draft_tokens=7),
+            {"draft": "mtp", "draft_len": 3, "max_total_draft_tokens": 7},
+        ),
+    ],
+)
+def test_a_heads_config_becomes_settings(config, expected):
+    assert apply_configs(Settings(model="m"), config, None) == Settings(model="m", **expected)
+
+
+@pytest.mark.parametrize(
+    ("make", "field", "value"),
+    [
+        (eagle, "eagle_choices", [[0], [0, 0]]),
+        (eagle, "greedy_sampling", False),
+        (eagle, "posterior_threshold", 0.3),
+        (eagle, "eagle3_model_arch", "mistral_large3"),
+        (eagle, "eagle3_layers_to_capture", {-2}),
+        (eagle, "eagle3_layers_to_capture", 3),
+        (eagle, "use_dynamic_tree", True),
+        (eagle, "max_total_draft_tokens", 65),
+        (MTPDecodingConfig, "use_relaxed_acceptance_for_thinking", True),
+        (MTPDecodingConfig, "use_mtp_vanilla", True),
+        (MTPDecodingConfig, "num_nextn_predict_layers", -1),
+    ],
+)
+def test_a_heads_field_that_cannot_be_followed_is_refused_by_name(make, field, value):
+    with pytest.raises(ValueError, match=field):
+        make(**{field: value})
 
 
 def test_the_ngram_config_selects_the_ngram_drafter(pair):
@@ -93,7 +165,12 @@ def test_the_cache_config_sizes_the_cache(pair):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"speculative_config": SimpleNamespace(decoding_type="Eagle")}, "not 'Eagle'"),
+        ({"speculative_config": SimpleNamespace(decoding_type="Medusa")}, "not 'Medusa'"),
+        ({"speculative_config": MTPDecodingConfig(speculative_model="x")}, "must be the target"),
+        (
+            {"speculative_config": eagle(eagle3_layers_to_capture={1}), "draft_layers": [1]},
+            "sets draft_layers",
+        ),
         ({"speculative_config": {"max_draft_len": 3}}, "speculative_config must be"),
         ({"speculative_config": NGramDecodingConfig(), "draft_len": 2}, "not both"),
         ({"kv_cache_config": KvCacheConfig(free_gpu_memory_fraction=9)}, "at most 1"),
