@@ -47,7 +47,7 @@ def check_fit(head: StoredHead | str, target: Checkpoint) -> None:
     ):
         if None not in (value, allowed[0]) and value not in allowed:
             raise head.files.error(
-                f"it is a head for {what} of {value}, but {target.name!r} has {allowed[0]}"
+                f"it is a head for {what} of {value!r}, but {target.name!r} has {allowed[0]}"
             )
 
 
