@@ -47,6 +47,8 @@ def write_head(path, config, tensors, *, pickled=False):
     if pickled:
         torch.save(tensors, path / "pytorch_model.bin")
     else:
+        # Older safetensors write in place, under any model that has the file mapped.
+        (path / "model.safetensors").unlink(missing_ok=True)
         save_file(tensors, path / "model.safetensors", {"format": "pt"})
     return path
 
