@@ -1,8 +1,12 @@
 """Writes to the terminal so that nothing in a prompt, a path or a model's output can drive it."""
 
 import json
+import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 from typing import Any
 
 from specstep.ranks.launch import launched_rank
@@ -35,3 +39,20 @@ def say(message: str, *, every_rank: bool = False) -> None:
     """Writes a message as one line to stderr, on rank 0 unless every rank should."""
     if every_rank or launched_rank() == 0:
         print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def telling(name: str) -> Iterator[None]:
+    """Says, after the block, what a logger was told within it at the level `INFO` and above."""
+    logger, handler = logging.getLogger(name), BufferingHandler(sys.maxsize)
+    level, logger.propagate = logger.level, False
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = True
+    for record in handler.buffer:
+        say(record.getMessage())

@@ -14,7 +14,7 @@ from specstep.sampler import SampleState
 class Drafter(ABC):
     """Guesses the next tokens of each request. No guess can change what the target outputs.
 
-    Only `prepare_draft_tokens` must be written. The last three methods state its cost to a budget.
+    Only `prepare_draft_tokens` must be written. The methods after `free` state its cost to a budget.
 
     Attributes:
         max_draft_len: The most drafts that it gives a request in a row.
@@ -53,6 +53,10 @@ class Drafter(ABC):
     def guess_cost(self, target: Cost) -> PassCost | None:
         """Guesses the time of a pass that adds one draft to each request; `None` if it has none."""
         return PassCost(target(1) / 20, free_rows=16)
+
+    def is_on_trial(self) -> bool:
+        """Asks for a draft in each step even where none would pay, to see how it fares."""
+        return False
 
     def count_unread(self, request: LlmRequest) -> int:
         """Counts the tokens that it would have to run before a request's first draft."""

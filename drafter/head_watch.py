@@ -10,7 +10,7 @@ from specstep.core.scheduled import ScheduledRequests
 from specstep.core.step import PassOutput
 
 # Published heads keep half or more of their first drafts, and one that reads wrongly a tenth.
-_ENOUGH_DRAFTS, _FAR_TOO_FEW = 40, 0.15
+_ENOUGH_DRAFTS, FAR_TOO_FEW = 40, 0.15
 
 
 class HeadWatch:
@@ -28,6 +28,11 @@ class HeadWatch:
         self._drafted: list[LlmRequest] = []
         self._num_drafted = self._num_kept = 0
 
+    @property
+    def needs_drafts(self) -> bool:
+        """Whether it has seen too few to judge."""
+        return not self._is_done and self._num_drafted < _ENOUGH_DRAFTS
+
     def observe(self, scheduled: ScheduledRequests, outputs: PassOutput) -> None:
         """Takes in a pass, before its drafts' fate is known."""
         layers = self._engine.hidden_layers
@@ -44,10 +49,7 @@ class HeadWatch:
         self._drafted = [
             r for r in scheduled.generation_requests if len(r.draft.tokens) and not r.share.copy
         ]
-        if (
-            self._num_drafted >= _ENOUGH_DRAFTS
-            and self._num_kept < _FAR_TOO_FEW * self._num_drafted
-        ):
+        if self._num_drafted >= _ENOUGH_DRAFTS and self._num_kept < FAR_TOO_FEW * self._num_drafted:
             self._is_done, self._drafted = True, []
             warnings.warn(
                 f"the target has kept {self._num_kept} of the head's {self._num_drafted} first "

@@ -124,6 +124,10 @@ class ModelDrafter(Drafter):
         """Guesses a pass's time from the model's size, if the engine tells it."""
         return PassCost.of(self.draft_engine) or super().guess_cost(target)
 
+    def is_on_trial(self) -> bool:
+        """A head is, until there are enough drafts to tell whether it reads the wrong layers."""
+        return self._watch is not None and self._watch.needs_drafts
+
     def count_unread(self, request: LlmRequest) -> int:
         """Counts the request's tokens that the model has not cached."""
         if self._watch:

@@ -82,6 +82,10 @@ class NGramDrafter(Drafter):
         """That of `beside`."""
         return self.beside.guess_cost(target) if self.beside else None
 
+    def is_on_trial(self) -> bool:
+        """That of `beside`."""
+        return self.beside is not None and self.beside.is_on_trial()
+
     def count_unread(self, request: LlmRequest) -> int:
         """That of `beside`."""
         return self.beside.count_unread(request) if self.beside else 1

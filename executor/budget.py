@@ -179,7 +179,7 @@ class DraftBudget:
             self._probes.note_use()
         if idle := [index for index in models if not lengths[index]]:
             lag, index = min((self._drafter.count_unread(offers[i].request), i) for i in idle)
-            lengths[index] = int(self._probes.allows(prices, lag))
+            lengths[index] = int(self._drafter.is_on_trial() or self._probes.allows(prices, lag))
         return Lengths(lengths, speed)
 
     def _option(self, offer: _Offer, prices: Prices) -> Option:

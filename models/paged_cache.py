@@ -108,12 +108,13 @@ class PagedCache:
 
     Attributes:
         sequences: The known requests, by id.
-        publishes_late: Whether `commit` leaves `publish` to another model that fills the pages too.
+        publisher: Stands for a model that fills the pages too. `commit` leaves `publish` to it.
     """
 
     def __init__(self, num_pages: int, page_size: int) -> None:
         self.page_size = page_size
-        self.pool, self.publishes_late = PagePool(num_pages), False
+        self.pool = PagePool(num_pages)
+        self.publisher: object = None
         self.sequences: dict[int, CachedSequence] = {}
 
     def num_cached(self, request_id: int) -> int:
@@ -148,7 +149,7 @@ class PagedCache:
     def commit(self, feed: Feed) -> None:
         """Records that a feed has run."""
         self.sequences[feed.request_id].num_cached = feed.length
-        if not self.publishes_late:
+        if self.publisher is None:
             self.publish(feed)
 
     def publish(self, feed: Feed) -> None:

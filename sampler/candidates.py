@@ -1,5 +1,6 @@
 """Ranks the tokens that a tree could branch into."""
 
+import math
 from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -60,19 +61,17 @@ def find_candidates(
     uncut = [Entry(Filters(entry.filters.scale), entry.first_row) for entry in entries]
     table, unused = Table.pack(uncut, logits.device), ids_on(logits.device, [0] * len(entries))
     top = kernels.logprobs(logits, table, unused, width)
-    tokens, logprobs = (part.numpy(force=True)[:, 1:] for part in top[:2])
-    with np.errstate(all="ignore"):  # A bad row's values are undefined.
-        weights = np.exp(logprobs)
-        if noisy:
-            own = [entries[index] for index in noisy]
-            # The draft's error is in its logits, so the scores are compared in those units.
-            scores = logprobs[noisy] + coupled_gumbels(own, key, tokens[noisy])
-            scores -= scores.max(axis=1, keepdims=True)
-            lifted = np.exp(scores / [[entry.filters.scale] for entry in own])
-            weights[noisy] = lifted / lifted.sum(axis=1, keepdims=True)
-            order = np.argsort(-weights, axis=1, kind="stable")[:, :count]
-            tokens, weights = (np.take_along_axis(each, order, 1) for each in (tokens, weights))
-    rows = zip(entries, tokens.tolist(), weights.tolist(), top.ranks.tolist(), strict=True)
+    tokens = [row[1:] for row in top.token_ids.tolist()]
+    # A bad row's values are undefined. With cold caches, numpy would take longer than this.
+    weights = [[math.exp(min(each, 0)) for each in row[1:]] for row in top.logprobs.tolist()]
+    if noisy:
+        own = [entries[index] for index in noisy]
+        gumbels = coupled_gumbels(own, key, np.array([tokens[index] for index in noisy])).tolist()
+        for index, entry, noise in zip(noisy, own, gumbels, strict=True):
+            tokens[index], weights[index] = _lifted(
+                tokens[index], weights[index], noise, entry, count
+            )
+    rows = zip(entries, tokens, weights, top.ranks.tolist(), strict=True)
     return [
         Candidates(
             {token: weight for token, weight in zip(*row, strict=True) if is_good and weight > 0},
@@ -80,3 +79,16 @@ def find_candidates(
         )
         for entry, *row, is_good in rows
     ]
+
+
+def _lifted(
+    tokens: list[int], probs: list[float], noise: list[float], entry: Entry, count: int
+) -> tuple[list[int], list[float]]:
+    """Ranks tokens by `log q + G`. The draft's error is in its logits, so that is the unit."""
+    scores = {t: math.log(q) + g for t, q, g in zip(tokens, probs, noise, strict=True) if q > 0}
+    peak = max(scores.values(), default=0.0)
+    lifted = {
+        token: math.exp((score - peak) / entry.filters.scale) for token, score in scores.items()
+    }
+    best, total = sorted(lifted, key=lambda token: -lifted[token])[:count], sum(lifted.values())
+    return best, [lifted[token] / total for token in best]

@@ -11,10 +11,12 @@ from specstep.audit.report import Finding
 from specstep.core.feed import FINAL_NORM, Feed, name_layers
 from specstep.core.sampling_params import SamplingParams
 from specstep.core.step import PassOutput
+from specstep.drafter.head_watch import FAR_TOO_FEW
 from specstep.executor import PyExecutor
 from specstep.executor.admission import Prompt
 from specstep.llm import LLM
 
+_NAME = "the layers that the head reads"
 _TOKENS_A_PROMPT = 64
 _OWN_REQUEST = -1
 # Another setting must win by this many standard errors, and by this share of the drafts.
@@ -28,14 +30,20 @@ def check_head(llm: LLM, prompts: Sequence[Prompt]) -> list[Finding]:
     params = SamplingParams(max_tokens=_TOKENS_A_PROMPT, draft_len=0, ignore_eos=True)
     results = llm.generate(list(prompts), params)
     texts = [(result.prompt_token_ids, result.outputs[0].token_ids) for result in results]
+    texts = [(prompt, output) for prompt, output in texts if len(output) > 2]
+    if not texts:
+        return [Finding(_NAME, True, "the prompts leave no room to score it", is_advice=True)]
     scores = llm.engine.call(partial(_score_settings, texts=texts))
-    (own, own_score), best = next(iter(scores.items())), max(scores, key=lambda k: scores[k].mean())
-    gains = scores[best] - own_score
+    own, best = next(iter(scores)), max(scores, key=lambda layers: scores[layers].mean())
+    gains = scores[best] - scores[own]
     is_beaten = gains.mean() > max(_CLEAR_LEAD * gains.std() / len(gains) ** 0.5, _LEAST_GAIN)
-    kept = ", ".join(f"{score.mean():.1%} from {layers}" for layers, score in scores.items())
+    is_hopeless = scores[best].mean() < FAR_TOO_FEW
     advice = f"pass --draft-layers {best}" if is_beaten else f"{own} does best, or as well as any"
+    if is_hopeless:
+        advice = f"{best} does best, but none does well, so it may be a head for another model"
+    kept = ", ".join(f"{score.mean():.1%} from {layers}" for layers, score in scores.items())
     detail = f"first drafts kept at temperature 1: {kept}; {advice}"
-    return [Finding("the head reads the right layers", not is_beaten, detail)]
+    return [Finding(_NAME, True, detail, is_advice=bool(is_beaten or is_hopeless))]
 
 
 def _has_head(executor: PyExecutor) -> bool:

@@ -13,15 +13,18 @@ class Finding:
         detail: What was run and seen.
         smallest_bias: For a statistical check, the smallest error in a probability that it would
             have caught 19 times in 20.
+        is_advice: Whether it found something that costs speed alone, which fails no audit.
     """
 
     name: str
     passed: bool
     detail: str
     smallest_bias: float | None = None
+    is_advice: bool = False
 
     def __str__(self) -> str:
-        line = f"{'pass' if self.passed else 'FAIL'}  {self.name}: {self.detail}"
+        verdict = "SLOW" if self.is_advice else "pass" if self.passed else "FAIL"
+        line = f"{verdict}  {self.name}: {self.detail}"
         if self.smallest_bias is None:
             return line
         return f"{line}; the smallest bias it could have seen is {self.smallest_bias:.3f}"

@@ -83,8 +83,8 @@ class SelectionFlags:
         str,
         Option(
             help="Any of decode, prediction, rules, divergence, prefill, batch, worst-case, "
-            "prefix, trees, loop, ranks, pairs, server, scaling, sampler, machine and gpu, with "
-            "commas."
+            "prefix, trees, head, loop, ranks, pairs, server, scaling, sampler, machine and gpu, "
+            "with commas."
         ),
     ] = "decode"
     engines: Annotated[str, Option(help="Those to time, with commas.")] = ",".join(ENGINES)

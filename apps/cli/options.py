@@ -69,9 +69,10 @@ class ModelFlags:
     def load(self) -> "LLM":
         """Loads the models, and shows the progress."""
         from specstep.apps.cli.progress import progress_bars
+        from specstep.apps.terminal import telling
 
         arguments = self.arguments()
-        with progress_bars("Loading") as update:
+        with telling("specstep.heads"), progress_bars("Loading") as update:
             update("target", 0, 0)
             from specstep import LLM
 

@@ -68,7 +68,7 @@ class HeadEngine(ABC):
         self._left_out: set[int] = set()
         shape = (host.cache.pool.num_pages, len(hidden_layers) * host.hidden_size)
         self._last_states = torch.empty(shape, dtype=torch.float32, device=self.device)
-        host.cache.publishes_late = True
+        self._mark = host.cache.publisher = object()
         host.cache.pool.forget_idle()
 
     @property
@@ -86,6 +86,8 @@ class HeadEngine(ABC):
 
     def observe(self, feeds: Sequence[Feed], outputs: PassOutput) -> None:
         """Takes in a pass of the target, before any of its drafts is known to stay."""
+        if self.cache.publisher is not self._mark:
+            raise SpecstepError("another head has since been loaded for this target's pages")
         taps = torch.cat([outputs.hidden_states[layer] for layer in self.hidden_layers], dim=1)
         row, due, size = 0, [], self.cache.page_size
         for feed, positions in zip(feeds, outputs.positions, strict=True):

@@ -26,7 +26,7 @@ MTP = "mtp"
 
 _LOADERS = {"eagle3": load_eagle3, "eagle": load_eagle, "dflash": load_block, "dspark": load_block}
 
-logger = logging.getLogger("specstep")
+logger = logging.getLogger("specstep.heads")
 
 
 def check_fit(head: StoredHead | str, target: Checkpoint) -> None:

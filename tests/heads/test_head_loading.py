@@ -7,12 +7,14 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from specstep import LLM, ModelLoadError, SamplingParams
+from specstep import LLM, LlmRequest, ModelLoadError, SamplingParams, SpecstepError, load_engine
 from specstep.audit import audit_llm
 from specstep.models.files import ModelFiles
 from specstep.models.heads.stored import StoredHead
 from support.checkpoints import tiny_checkpoint
-from support.heads import DEPTH, write_head
+from support.cli import specstep
+from support.engines import run
+from support.heads import DEPTH, head_executor, write_head
 from support.pairs import engines
 
 
@@ -157,11 +159,26 @@ def test_a_head_is_int8_by_default_on_a_cpu(head):
     assert sizes[0] < sizes[1] / 2
 
 
-def test_a_head_that_is_hardly_ever_right_is_warned_of_once(heads):
+@pytest.mark.parametrize("draft_len", [1, "auto"])
+def test_a_head_that_is_hardly_ever_right_is_warned_of_once(heads, draft_len):
     head = heads("eagle3")
-    with LLM(head.target, draft=head.draft, draft_len=1) as llm, pytest.warns() as caught:
-        llm.generate(["a", "b"], SamplingParams(max_tokens=80, ignore_eos=True))
+    with LLM(head.target, draft=head.draft, draft_len=draft_len) as llm, pytest.warns() as caught:
+        llm.generate("a", SamplingParams(max_tokens=120, ignore_eos=True, repetition_penalty=9))
     assert ["draft_layers=2,3,4" in str(warning.message) for warning in caught] == [True]
+
+
+def test_a_second_head_takes_the_targets_pages_from_the_first(heads):
+    head = heads("eagle3")
+    executor = head_executor(head)
+    load_engine(head.draft, draft_for=executor.engine)
+    with pytest.raises(SpecstepError, match="another head"):
+        run(executor, [LlmRequest(0, [1, 2])])
+
+
+def test_the_command_line_names_the_layers(heads):
+    head = heads("eagle3")
+    flags = ("--model", head.target, "--draft", head.draft, "--draft-layers", "1,2,norm")
+    assert "reads draft_layers=1,2,norm" in specstep("generate", "a", *flags, "--max-tokens", 2).err
 
 
 @pytest.mark.filterwarnings("ignore:the target has kept")
@@ -171,3 +188,4 @@ def test_an_audit_tries_the_neighbouring_layers_and_leaves_the_head_as_it_was(he
         report = audit_llm(llm, SamplingParams(temperature=0, max_tokens=4), prompts=["a"])
         assert engines(llm)[1].hidden_layers == [-1]
     assert all(f"from {layers}" in report.findings[-1].detail for layers in ("norm", "3", "2"))
+    assert report.passed
