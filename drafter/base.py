@@ -14,7 +14,7 @@ from specstep.sampler import SampleState
 class Drafter(ABC):
     """Guesses the next tokens of each request. No guess can change what the target outputs.
 
-    Only `prepare_draft_tokens` must be written. The methods after `free` state its cost to a budget.
+    Only `prepare_draft_tokens` must be written. The methods after `free` speak to a budget.
 
     Attributes:
         max_draft_len: The most drafts that it gives a request in a row.
