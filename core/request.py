@@ -46,6 +46,8 @@ class LlmRequest(StepViews):
         speculation: How well all drafts have fared.
         prediction_speculation: The same for those copied from the prediction.
         num_disputes: The steps in which ranks have had different drafts for it.
+        started_at: The `time.monotonic()` at which an executor first ran it, or `None`.
+        num_cached_tokens: The tokens of its prompt that were then in the prefix cache.
         finish_reason: `None` until the request ends.
         stop_reason: The stop string or stop token that ended it.
         error: Why it ended with `"error"`.
@@ -102,7 +104,8 @@ class LlmRequest(StepViews):
         self.py_result = PyResult()
         self.speculation = SpeculationStats()
         self.prediction_speculation = SpeculationStats()
-        self.num_disputes = 0
+        self.num_disputes = self.num_cached_tokens = 0
+        self.started_at: float | None = None
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.error: str | None = None

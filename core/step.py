@@ -99,6 +99,7 @@ class Draft(NamedTuple):
         is_predicted: Whether they are copied from `SamplingParams.prediction`.
         levels: How sure a model was of each draft of the chain, for a budget to learn from.
         runners_up: The depth, token and level of the best siblings of the chain's drafts.
+        is_copied: Whether they are copied from any text, and no model has run for them.
     """
 
     tokens: Sequence[int] | Tensor = ()
@@ -109,6 +110,7 @@ class Draft(NamedTuple):
     is_predicted: bool = False
     levels: Sequence[int] = ()
     runners_up: Sequence[tuple[int, int, int]] = ()
+    is_copied: bool = False
 
     @property
     def chain(self) -> Sequence[int] | Tensor:

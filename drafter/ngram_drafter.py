@@ -53,7 +53,9 @@ class NGramDrafter(Drafter):
             if room and not (copy or self.beside):
                 copy = self.find_copy(request, min(room, self.max_draft_len))
             if copy:
-                drafts[request] = Draft(copy.tokens[:room], is_predicted=copy.is_prediction)
+                drafts[request] = Draft(
+                    copy.tokens[:room], is_predicted=copy.is_prediction, is_copied=True
+                )
             elif room:
                 others.append(request)
         scheduled.propose(drafts)

@@ -15,8 +15,9 @@ from specstep.drafter import Drafter
 from specstep.drafter.pass_cost import PassCost
 from specstep.executor.acceptance import DRAWN, SIDE, UNDRAFTED, AcceptanceModel, copy_kinds
 from specstep.executor.draft_checks import require_side_drafts
-from specstep.executor.length_policy import Lengths, Option, plan_lengths
+from specstep.executor.length_policy import Lengths, Option, explain_skips, plan_lengths
 from specstep.executor.probe_budget import ProbeBudget
+from specstep.executor.stats import AutoReport
 from specstep.models.engine import ModelEngine
 from specstep.sampler import TorchSampler
 
@@ -63,6 +64,7 @@ class DraftBudget:
         verify_cost: The target's passes.
         draft_cost: The drafter's, or `None` if it only copies.
         tree_size: The most drafts in a tree whose size it chooses; 0 keeps those to chains.
+        report: What rank 0 expects of its plans, and why it has left requests without drafts.
     """
 
     def __init__(
@@ -94,6 +96,7 @@ class DraftBudget:
         self._acceptance, self._probes = AcceptanceModel(), ProbeBudget()
         self._offers: list[_Offer] = []
         self._repeated_rows = 0
+        self.report = AutoReport()
 
     def plan(self, scheduled: ScheduledRequests) -> None:
         """Narrows `scheduled.plan` to the drafts that should pay."""
@@ -145,6 +148,7 @@ class DraftBudget:
         self._repeated_rows = sum(offer.request.last.num_side_drafts for offer in offers)
         shares = [request.share for request in scheduled.context_requests]
         if not any(offer.room and (offer.copy or self.draft_cost) for offer in offers):
+            self.report.note(1.0, self._without_drafts(offers))
             return StepPlan(shares + [Share(depth=0)] * len(offers))
         verify = self.verify_cost.curve
         draft = self.draft_cost.curve if self.draft_cost else verify
@@ -172,7 +176,7 @@ class DraftBudget:
         lengths, speed = plan_lengths(options, rows, prices.verify, prices.draft)
         plain_speed = rows / prices.verify(rows)
         is_guess = self._clock is not None and not self.verify_cost.has_timed(rows)
-        if is_guess and speed < _CLEAR_GAIN * plain_speed:
+        if is_waiting := is_guess and speed < _CLEAR_GAIN * plain_speed:
             lengths, speed = [0] * len(options), plain_speed
         models = [index for index, each in enumerate(options) if each.runs_model and each.gains]
         if any(lengths[index] for index in models):
@@ -180,7 +184,20 @@ class DraftBudget:
         if idle := [index for index in models if not lengths[index]]:
             lag, index = min((self._drafter.count_unread(offers[i].request), i) for i in idle)
             lengths[index] = int(self._drafter.is_on_trial() or self._probes.allows(prices, lag))
+        unpaid = [each for each, n in zip(options, lengths, strict=True) if each.gains and not n]
+        skips = ["timing_plain"] * len(unpaid)
+        if unpaid and not is_waiting:
+            skips = explain_skips(unpaid, rows + sum(lengths), prices.verify, prices.draft)
+        self.report.note(speed / plain_speed, skips + self._without_drafts(offers))
         return Lengths(lengths, speed)
+
+    def _without_drafts(self, offers: list[_Offer]) -> list[str]:
+        """Gives a reason for each request that could have no draft at any price."""
+        return [
+            _why_no_draft(offer)
+            for offer in offers
+            if not (offer.room and (offer.copy or self.draft_cost))
+        ]
 
     def _option(self, offer: _Offer, prices: Prices) -> Option:
         request, chance = offer.request, self._acceptance.chance
@@ -198,6 +215,12 @@ class DraftBudget:
         catch_up = max(prices.draft(self._drafter.count_unread(request)) - one_pass, 0)
         gains = _survival([drawn] * min(offer.room, self._drafter.max_draft_len))
         return Option(gains, True, catch_up / max(steps, 1), self._drafter.drafts_in_one_pass)
+
+
+def _why_no_draft(offer: _Offer) -> str:
+    if offer.room:
+        return "nothing_to_copy"
+    return "switched_off" if offer.request.sampling_params.draft_len == 0 else "no_room"
 
 
 def _survival(chances: list[float]) -> list[float]:

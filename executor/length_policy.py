@@ -8,6 +8,14 @@ from specstep.core.step import Cost
 
 # Estimates are noisy, so a plan must beat plain decoding by this factor.
 _MARGIN = 1.02
+# With a lower chance for the first draft, no cost is to blame if drafting does not pay.
+_LOW_CHANCE = 0.25
+
+SKIP_REASONS = (
+    *("low_acceptance", "slow_draft", "costly_rows", "catching_up"),
+    *("nothing_to_copy", "no_room", "switched_off", "timing_plain"),
+)
+"""Why a request gets no drafts in a step. The manual describes each."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,3 +79,26 @@ def plan_lengths(options: Sequence[Option], rows: int, verify: Cost, draft: Cost
     for _, _, index in candidates[:best_count]:
         lengths[index] += 1
     return Lengths(lengths, best_speed if best_count else plain_speed)
+
+
+def explain_skips(options: Sequence[Option], rows: int, verify: Cost, draft: Cost) -> list[str]:
+    """Names for each option what weighs most against its first draft.
+
+    Args:
+        options: Those that got no drafts. Each offers at least one.
+        rows: The rows of the target's pass as it was planned.
+        verify: The seconds of a target pass, by rows.
+        draft: The seconds of a draft pass, by rows.
+    """
+    count = len(options)
+    row, drafting = (verify(rows + count) - verify(rows)) / count, draft(count) / count
+    reasons = []
+    for option in options:
+        costs = {
+            "costly_rows": row,
+            "slow_draft": drafting * option.runs_model,
+            "catching_up": option.entry_seconds,
+        }
+        is_unlikely = option.gains[0] < _LOW_CHANCE
+        reasons.append("low_acceptance" if is_unlikely else max(costs, key=costs.__getitem__))
+    return reasons

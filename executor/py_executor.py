@@ -12,7 +12,7 @@ from specstep.drafter import Drafter, NGramDrafter
 from specstep.executor.budget import AUTO_DRAFT_LEN, DraftBudget
 from specstep.executor.draft_checks import DraftChecks, require_side_drafts
 from specstep.executor.scheduler import Scheduler, SchedulerLimits
-from specstep.executor.stats import ExecutorStats
+from specstep.executor.stats import ExecutorStats, StageClock
 from specstep.models.engine import ModelEngine, output_of
 from specstep.sampler import TorchSampler
 
@@ -46,7 +46,9 @@ class PyExecutor:
         self.engine, self.sampler, self.budget = engine, sampler, budget
         self.drafter = drafter or NGramDrafter(0)
         self.max_seq_len = min(engine.max_seq_len, sampler.max_seq_len)
-        self._stats = ExecutorStats()
+        source = "head" if self.drafter.hidden_layers else "model"
+        self._stats = ExecutorStats(source if self.drafter.engines else "custom")
+        self._clock = StageClock(getattr(engine, "device", "cpu"))
         sampler.vocab_size = engine.vocab_size
         author = type(getattr(drafter, "beside", None) or drafter).__name__
         self._checks = DraftChecks(engine, author)
@@ -80,6 +82,9 @@ class PyExecutor:
         stats.running, stats.waiting = len(scheduler.running), len(scheduler.waiting)
         stats.preemptions = scheduler.num_preemptions
         stats.cache_usage = getattr(self.engine, "cache_usage", 0.0)
+        stats.seconds = self._clock.seconds
+        if report := self.budget and self.budget.report:
+            stats.auto_speed_up, stats.auto_skips = report.speed_up, report.skips
         if guard:
             stats.rank_mismatches, stats.guard_seconds = guard.mismatches, guard.seconds
         return stats
@@ -142,16 +147,22 @@ class PyExecutor:
 
     def _run(self, scheduled: ScheduledRequests) -> None:
         sampler, drafter, budget, plan = self.sampler, self.drafter, self.budget, scheduled.plan
+        self._stats.begin(scheduled)
         if budget:
             budget.plan(scheduled)
+        self._clock.mark()
         if scheduled.generation_requests:
             drafter.prepare_draft_tokens(scheduled)
         scheduled.proposal = self._checks.fit(scheduled.proposal, scheduled.plan)
         sampler.agree_on_drafts(scheduled)
+        self._clock.mark("draft")
         outputs = output_of(self.engine, scheduled.feeds(drafter.hidden_layers))
         state = sampler.sample_async(scheduled, outputs)
+        self._clock.mark("target")
         drafter.observe(scheduled, outputs, state)
+        self._clock.mark("draft")
         sampler.update_requests(state)
+        self._clock.read_marks()
         if budget:
             budget.observe(scheduled)
         self._stats.record(scheduled, plan)

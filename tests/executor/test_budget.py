@@ -251,6 +251,49 @@ def test_a_users_drafter_is_used_only_while_it_pays():
     assert Rig([0.0], lambda rows: 1 + rows / 8, model=drafter(2)).speed_up(600) > 0.97
 
 
+@pytest.mark.parametrize(
+    ("reason", "accuracy", "costs", "work"),
+    [
+        ("low_acceptance", 0, {"draft": lambda rows: 0.3}, {}),
+        ("slow_draft", 0.7, {"draft": lambda rows: 1}, {}),
+        ("costly_rows", 0.9, {"verify": lambda rows: rows}, {"batch": 8}),
+        ("switched_off", 1, {}, {"draft_len": 0}),
+    ],
+)
+def test_the_main_reason_for_no_drafts_is_the_true_one(reason, accuracy, costs, work):
+    rig = Rig(draft_table(accuracy), **costs)
+    rig.speed_up(200, **work)
+    stats = rig.executor.stats
+    assert stats.auto_skips.most_common(1)[0][0] == reason
+    if len(rig.requests) == 1:  # A batch ends with fewer rows, which auto prices anew.
+        assert stats.auto_speed_up == pytest.approx(1, abs=0.02)
+    steps = sum(request.speculation.steps - 1 for request in rig.requests)
+    assert stats.auto_skips.total() + stats.drafts == steps
+
+
+def test_a_draft_that_is_far_behind_says_so():
+    rig = Rig(draft_table(1))
+    run(rig.executor, [LlmRequest(0, [0] * 2000, SamplingParams(max_tokens=6))])
+    assert rig.executor.stats.auto_skips.keys() == {"timing_plain", "catching_up", "no_room"}
+
+
+def test_the_expected_gain_is_near_the_real_one():
+    rig = Rig(draft_table(0.7))
+    assert rig.speed_up(600) == pytest.approx(rig.executor.stats.auto_speed_up, rel=0.25)
+
+
+def test_drafts_and_time_are_counted_for_their_source(monkeypatch):
+    rig = Rig(draft_table(0.5), copies=True)
+    monkeypatch.setattr("specstep.executor.stats.time.perf_counter", lambda: rig.now)
+    rig.speed_up(100, prediction=range(1, 51))
+    stats, [request] = rig.executor.stats, rig.requests
+    copied = request.prediction_speculation
+    assert stats.accepted_by_source["copy"] == copied.accepted > 40
+    assert stats.drafted_by_source["model"] == request.speculation.drafted - copied.drafted > 0
+    assert sum(stats.seconds.values()) == pytest.approx(rig.now)
+    assert 0 < stats.seconds["draft"] < request.speculation.steps <= stats.seconds["target"]
+
+
 def test_one_slow_first_pass_does_not_distort_the_estimate():
     cost = PassCost(1, free_rows=10)
     for rows, seconds in [(4, 500), *[(4, 2), (1, 2), (64, 8)] * 4]:

@@ -1,5 +1,7 @@
 """A tiny target and draft, through the real executor on the Triton kernels."""
 
+import time
+
 import pytest
 import torch
 
@@ -163,3 +165,13 @@ def test_a_model_too_large_for_the_device_says_what_to_change():
 
     with pytest.raises(ModelLoadError, match=r"too little memory for the weights.*int8"):
         random_engine(config, EngineOptions(device=DEVICE))
+
+
+@pytest.mark.gpu
+def test_the_stages_times_are_read_from_the_stream(pair):
+    executor, _ = start(*map(load, pair), [[1, 2, 3]], SamplingParams(max_tokens=20))
+    began = time.perf_counter()
+    while executor.has_requests:
+        executor.step()
+    seconds = executor.stats.seconds.values()
+    assert min(seconds) > 0 and sum(seconds) < time.perf_counter() - began

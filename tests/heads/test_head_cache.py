@@ -51,6 +51,10 @@ def test_a_prefix_hit_covers_the_head_also_where_prompts_part_just_after_it(head
     before = executor.stats.prompt_tokens
     assert assert_drafts_follow(head.reference, executor, later) >= len(later)
     assert executor.stats.prompt_tokens - before == len(later)
+    assert (
+        executor.stats.prefix_queries - executor.stats.prefix_hits == executor.stats.prompt_tokens
+    )
+    assert executor.stats.drafted_by_source.keys() == {"head"}
 
 
 def test_requests_that_run_the_same_text_side_by_side(head):

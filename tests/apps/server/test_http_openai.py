@@ -237,9 +237,15 @@ def test_metrics_count_what_was_served(server):
         "inter_token_latency_seconds_count": 30,
         "spec_decode_num_draft_tokens_total": drafted,
         "spec_decode_num_accepted_tokens_per_pos_total": accepted,
+        "spec_decode_num_draft_tokens_per_source_total": drafted,
+        "spec_decode_num_accepted_tokens_per_source_total": accepted,
+        "request_queue_time_seconds_count": 2,
+        "prefix_cache_queries_total": 10,
         "rank_mismatches_total": 0,
     }
     assert {name: gained[name] for name in expected} == expected
+    assert gained["draft_seconds_total"] > 0 and gained["target_seconds_total"] > 0
+    assert 0 < gained["request_queue_time_seconds_sum"] < gained["time_to_first_token_seconds_sum"]
 
 
 def test_a_salt_splits_the_prefix_cache(server):
