@@ -7,7 +7,9 @@ from typing import Literal, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-Quantization: TypeAlias = Literal["int8"] | None
+from specstep.ops.formats import Matrix
+
+Quantization: TypeAlias = Literal["int8", "int4"] | None
 # A distance beyond any context, whose sum with a position still fits in int32.
 UNLIMITED = 2**30
 
@@ -161,7 +163,7 @@ class Backend(Protocol):
 
     def pack(
         self,
-        parts: Sequence[Tensor],
+        parts: Sequence[Matrix],
         *,
         bias: Tensor | None = None,
         gated: bool = False,
@@ -171,11 +173,13 @@ class Backend(Protocol):
 
         Args:
             parts: `[outputs, inputs]` matrices of any size, stacked by output. They are bfloat16,
-                float16 or float32, on any device, and may be views of a mapped file.
+                float16, float32 or `Stored`, not all alike, on any device, and may be views of a
+                mapped file. `linear` may round its input for a `Stored` part.
             bias: `[all outputs]`.
             gated: The two parts are a gate and an up projection; the layer gives
                 `silu(gate) * up`.
-            quantization: `"int8"` rounds the weights, and lets `linear` round its input.
+            quantization: Rounds the parts that are plain tensors, and lets `linear` round its
+                input. `"int4"` is `round_to_int4`.
         """
 
     def linear(

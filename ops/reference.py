@@ -17,6 +17,7 @@ from specstep.ops.backend import (
     RaggedBatch,
     RmsNorm,
 )
+from specstep.ops.formats import Matrix, Stored, round_to_int4
 
 INT8_GROUP = 32
 _SCALE_CANDIDATES = 8
@@ -66,6 +67,14 @@ def round_to_int8(matrix: Tensor) -> Tensor:
     return (levels * scales).flatten(1)[:, : matrix.shape[1]]
 
 
+def _values(part: Matrix, quantization: Quantization) -> Tensor:
+    if isinstance(part, Stored):
+        return part.dequantize()
+    if quantization == "int4":
+        return round_to_int4(part).dequantize()
+    return round_to_int8(part) if quantization else part
+
+
 def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:
     cos, sin = rotary.unsqueeze(1).chunk(2, dim=-1)
     low, high = heads.chunk(2, dim=-1)
@@ -82,16 +91,14 @@ class ReferenceBackend(Backend):
 
     def pack(
         self,
-        parts: Sequence[Tensor],
+        parts: Sequence[Matrix],
         *,
         bias: Tensor | None = None,
         gated: bool = False,
         quantization: Quantization = None,
     ) -> PackedWeight:
         """See `Backend.pack`."""
-        matrix = torch.cat([part.to(self.device) for part in parts])
-        if quantization:
-            matrix = round_to_int8(matrix)
+        matrix = torch.cat([_values(part.to(self.device), quantization) for part in parts])
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
         return _Weight(matrix, bias, gated)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, float32, get_num_threads
 
 from specstep.core.errors import SpecstepError
+from specstep.core.validation import check_choice
 from specstep.ops import native
 from specstep.ops.backend import (
     AttentionSpec,
@@ -22,6 +23,7 @@ from specstep.ops.cpu import calls
 from specstep.ops.cpu.calls import check_tensor
 from specstep.ops.cpu.memory import Arena
 from specstep.ops.cpu.replay import RecordedCall, Replay
+from specstep.ops.formats import Matrix, dense, with_int4
 from specstep.ops.native import FLOAT_TYPES, CData, constant, ffi, pointer
 
 _CPU = torch.device("cpu")
@@ -72,22 +74,23 @@ class CpuBackend(Backend):
 
     def pack(
         self,
-        parts: Sequence[Tensor],
+        parts: Sequence[Matrix],
         *,
         bias: Tensor | None = None,
         gated: bool = False,
         quantization: Quantization = None,
     ) -> PackedWeight:
         """See `Backend.pack`."""
-        if quantization not in (None, "int8"):
-            raise ValueError(f'quantization must be "int8" or None, not {quantization!r}')
-        parts = _packable(parts, gated)
-        stacked = torch.cat([_row_addresses(part) for part in parts])
+        check_choice("quantization", quantization, (None, "int8", "int4"))
+        if quantization == "int4":
+            parts, quantization = with_int4(parts), None
+        plain = _packable([dense(part) for part in parts], gated)
+        stacked = torch.cat([_row_addresses(part) for part in plain])
         if bias is not None:
             bias = bias.detach().to(_CPU, float32, copy=True).contiguous()
             check_tensor("bias", bias, float32, len(stacked))
 
-        source = FLOAT_TYPES[parts[0].dtype]
+        source = FLOAT_TYPES[plain[0].dtype]
         stored = "kInt8" if quantization else source
         matrix = calls.new_struct(
             "Matrix",

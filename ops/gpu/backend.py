@@ -17,6 +17,7 @@ from specstep.ops.backend import (
     RaggedBatch,
     RmsNorm,
 )
+from specstep.ops.formats import Matrix, dense, with_int4
 from specstep.ops.gpu import attention, linear
 from specstep.ops.gpu.first_use import checked
 from specstep.ops.reference import ReferenceBackend
@@ -118,16 +119,19 @@ class TritonBackend(Backend):
 
     def pack(
         self,
-        parts: Sequence[Tensor],
+        parts: Sequence[Matrix],
         *,
         bias: Tensor | None = None,
         gated: bool = False,
         quantization: Quantization = None,
     ) -> PackedWeight:
         """See `Backend.pack`."""
+        if quantization == "int4":
+            parts, quantization = with_int4([part.to(self.device) for part in parts]), None
+        plain = [dense(part).to(part.dtype) for part in parts]
         kind = (parts[0].dtype, quantization, gated, bias is not None)
         if self._works("matmul", kind, functools.partial(_try_linear, self.device, *kind)):
-            return linear.pack(parts, bias, gated, quantization, self.device)
+            return linear.pack(plain, bias, gated, quantization, self.device)
         return self._reference.pack(parts, bias=bias, gated=gated, quantization=quantization)
 
     def linear(

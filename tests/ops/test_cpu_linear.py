@@ -294,7 +294,7 @@ def test_a_dropped_weight_frees_its_memory_and_spares_its_neighbours():
         (lambda b, w: b.pack([torch.ones(2, 3)], gated=True), "two parts"),
         (lambda b, w: b.pack([torch.ones(2, 3).int()]), "not torch.int32"),
         (lambda b, w: b.pack([torch.ones(2, 3)], bias=torch.ones(3)), "bias"),
-        (lambda b, w: b.pack([torch.ones(2, 3)], quantization="int4"), "int4"),
+        (lambda b, w: b.pack([torch.ones(2, 3)], quantization="int3"), "int3"),
     ],
 )
 def test_bad_arguments_are_named(call, message):
