@@ -45,7 +45,7 @@ class LLM:
             that depth and that many drafts. Under `"auto"` it is a cap.
         verification: `"auto"` is `"coupled"` for seeded requests and `"block"` for the rest.
         enable_mixed_sampler: Off, drafts are the draft's likeliest tokens and no logits are kept.
-        quantization: `"int8"` quantises the target. Otherwise its weights stay as stored.
+        quantization: `"int8"` or `"int4"` rounds the target. Otherwise its weights stay as stored.
         draft_quantization: `"auto"` makes the draft as cheap as pays on the device; `None` leaves
             it as stored.
         tensor_parallel_size: The number of ranks that the target is split over. Under `mpirun`
@@ -85,8 +85,8 @@ class LLM:
         max_total_draft_tokens: int | None = None,
         verification: Literal["auto", "rejection", "block", "coupled"] = "auto",
         enable_mixed_sampler: bool = True,
-        quantization: Literal["int8"] | None = None,
-        draft_quantization: Literal["auto", "int8"] | None = "auto",
+        quantization: Literal["int8", "int4"] | None = None,
+        draft_quantization: Literal["auto", "int8", "int4"] | None = "auto",
         tensor_parallel_size: int | None = None,
         strict_ranks: bool = False,
         random_seed: int | None = None,
@@ -106,7 +106,7 @@ class LLM:
         disable_overlap_scheduler: bool = True,
     ) -> None:
         given: dict[str, Any] = locals() | {"backend": "auto" if backend == "pytorch" else backend}
-        check_choice("quantization", quantization, (None, "int8"))
+        check_choice("quantization", quantization, (None, "int8", "int4"))
         settings = Settings(**{f.name: given[f.name] for f in fields(Settings) if f.name in given})
         settings = apply_configs(settings, speculative_config, kv_cache_config)
         engine = start(settings)

@@ -29,8 +29,8 @@ class Settings:
     max_total_draft_tokens: int | None = None
     verification: Literal["auto", "rejection", "block", "coupled"] = "auto"
     enable_mixed_sampler: bool = True
-    quantization: Literal["auto", "int8"] | None = None
-    draft_quantization: Literal["auto", "int8"] | None = "auto"
+    quantization: Literal["auto", "int8", "int4"] | None = None
+    draft_quantization: Literal["auto", "int8", "int4"] | None = "auto"
     tensor_parallel_size: int | None = None
     strict_ranks: bool = False
     random_seed: int | None = None
@@ -65,8 +65,8 @@ class Settings:
             self.max_total_draft_tokens, 1 if self.draft_len == "auto" else self.draft_len
         )
         check_choice("verification", self.verification, ("auto", "rejection", "block", "coupled"))
-        check_choice("quantization", self.quantization, ("auto", None, "int8"))
-        check_choice("draft_quantization", self.draft_quantization, ("auto", None, "int8"))
+        check_choice("quantization", self.quantization, ("auto", None, "int8", "int4"))
+        check_choice("draft_quantization", self.draft_quantization, ("auto", None, "int8", "int4"))
         check_choice("backend", self.backend, ("auto", "native", "transformers"))
         for name in ("enable_mixed_sampler", "enable_prefix_caching", "trust_remote_code"):
             check_choice(name, getattr(self, name), (False, True))

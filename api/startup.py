@@ -93,7 +93,7 @@ def load_engine(
     elif options.get("draft_layers") is not None:
         raise ValueError("draft_layers needs draft_for")
     else:
-        check_choice("quantization", options.get("quantization"), (None, "int8"))
+        check_choice("quantization", options.get("quantization"), (None, "int8", "int4"))
     settings = Settings(model=model, **options)
     if draft_for is not None or communicator is not None:
         ranks = draft_for.communicator if communicator is None else as_communicator(communicator)

@@ -25,7 +25,10 @@ class Checkpoint:
         files: Its files.
         config: The content of `config.json`.
         trust_remote_code: Whether code that comes with the model may run.
+        stored_format: The format's name, if the weights are stored quantised.
     """
+
+    stored_format: str | None = None
 
     def __init__(self, files: ModelFiles, *, trust_remote_code: bool = False) -> None:
         config, adapter = files.read_json(CONFIG), files.read_json("adapter_config.json")

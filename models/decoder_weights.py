@@ -11,6 +11,7 @@ from specstep.models.options import EngineOptions
 from specstep.models.sharding import HeadShare, Split, SplitLinear
 from specstep.models.weights import WeightSource
 from specstep.ops.backend import Backend, PackedWeight, RmsNorm
+from specstep.ops.formats import Matrix, Stored
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -74,9 +75,9 @@ class WeightPacker:
 
         # The largest tensors go first, while the memory for their mapped copies is still free.
         shape = (model.vocab_rows, model.hidden_size)
-        embedding = head = self.linear([embedding_name], shape, outputs=vocab_size)
+        embedding = head = self.linear([head_name], shape, outputs=vocab_size, gives_logits=True)
         if head_name != embedding_name:
-            head = self.linear([head_name], shape, outputs=vocab_size)
+            embedding = self.linear([embedding_name], shape, outputs=vocab_size)
         progress(1, steps)
         layers = []
         for index in range(len(model.windows)):
@@ -117,12 +118,13 @@ class WeightPacker:
         shape: tuple[int, int],
         has_bias: bool = False,
         outputs: int | None = None,
+        gives_logits: bool = False,
     ) -> SplitLinear:
         """Packs one matrix, or a gate and an up projection."""
         communicator = self._options.communicator
         split = Split.evenly(outputs or shape[0], communicator)
         parts = [(name, shape, split.mine) for name in names]
-        weight = self._share(parts, has_bias, gated=len(names) == 2)
+        weight = self._share(parts, has_bias, len(names) == 2, gives_logits)
         return SplitLinear(weight, shape[1], split, self._backend, communicator)
 
     def _share(
@@ -130,22 +132,29 @@ class WeightPacker:
         parts: Sequence[tuple[str, tuple[int, int], slice]],
         has_bias: bool,
         gated: bool = False,
+        gives_logits: bool = False,
     ) -> PackedWeight | None:
         """Stacks some rows of each of several layers, given as name, full shape and rows."""
-        read = self._source.read
-        matrices = [read(f"{name}.weight", shape)[rows] for name, shape, rows in parts]
+        read, read_matrix = self._source.read, self._source.read_matrix
+        matrices = [read_matrix(f"{name}.weight", shape)[rows] for name, shape, rows in parts]
         bias = None
         if has_bias:
             bias = torch.cat([read(f"{name}.bias", shape[:1])[rows] for name, shape, rows in parts])
-        return self.pack(matrices, bias, gated) if len(matrices[0]) else None
+        return self.pack(matrices, bias, gated, gives_logits) if len(matrices[0]) else None
 
     def pack(
-        self, matrices: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False
+        self,
+        matrices: Sequence[Matrix],
+        bias: Tensor | None = None,
+        gated: bool = False,
+        gives_logits: bool = False,
     ) -> PackedWeight:
         """See `Backend.pack`."""
-        if len({matrix.dtype for matrix in matrices}) > 1:
-            matrices = [matrix.float() for matrix in matrices]
-        quantization = self._options.quantization
+        if len({matrix.dtype for matrix in matrices if isinstance(matrix, Tensor)}) > 1:
+            matrices = [m if isinstance(m, Stored) else m.float() for m in matrices]
+        quantization = (
+            self._options.output_quantization if gives_logits else self._options.quantization
+        )
         weight = self._backend.pack(matrices, bias=bias, gated=gated, quantization=quantization)
         self.nbytes += weight.nbytes
         self.dtype = matrices[0].dtype

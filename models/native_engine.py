@@ -36,7 +36,10 @@ class NativeEngine:
         cache_tokens: The cache's capacity.
         max_rows: A pass with more rows than this runs in parts.
         run_decoder: `decoder.forward`, or its CUDA graphs.
+        stored_format: The format's name, if the weights were stored quantised.
     """
+
+    stored_format: str | None = None
 
     def __init__(self, decoder: Decoder, weight_bytes: int, quantization: Quantization) -> None:
         num_pages, page_size = len(decoder.caches[0].keys), decoder.caches[0].page_size

@@ -17,7 +17,7 @@ class EngineOptions:
 
     Attributes:
         device: Where the weights and the cache live.
-        quantization: `"int8"` rounds the weights; `None` keeps them as stored.
+        quantization: `"int8"` or `"int4"` rounds the weights; `None` keeps them as stored.
         max_seq_len: The longest sequence, within the model's own limit.
         kv_cache_tokens: The cache's capacity, rounded up to whole pages. By default it is what
             `max_batch_size` full sequences need, or a share of the free memory if that is less.
@@ -44,10 +44,15 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", torch.device(self.device))
-        check_choice("quantization", self.quantization, (None, "int8"))
+        check_choice("quantization", self.quantization, (None, "int8", "int4"))
         check_choice("backend", self.backend, ("auto", "native", "transformers"))
         check_int("max_batch_size", self.max_batch_size, 1)
         check_int("page_size", self.page_size, 1)
         for name in ("max_seq_len", "kv_cache_tokens", "max_cache_tokens"):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), 1)
+
+    @property
+    def output_quantization(self) -> Quantization:
+        """How the output layer is rounded. At 4 bits it would lose more than any other layer."""
+        return "int8" if self.quantization else None

@@ -39,7 +39,10 @@ class TransformersEngine:
         kernels: The name of the backend that runs the linear layers.
         weight_bytes: The memory that the weights hold.
         cache_tokens: The most tokens that requests may reserve together.
+        stored_format: The format's name, if the weights were stored quantised.
     """
+
+    stored_format: str | None = None
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from specstep.models import refusals
 from specstep.models.files import CONFIG, ModelFiles, one_line
+from specstep.ops.formats import Matrix
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -33,6 +34,10 @@ class WeightSource(Protocol):
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Returns a tensor that must have this shape, in one of `FLOAT_DTYPES`."""
+
+    def read_matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
+        """The same for a matrix that is to be packed, which may stay as it is stored."""
+        return self.read(name, shape)
 
 
 class SafetensorsWeights(Mapping[str, Tensor]):
@@ -129,7 +134,7 @@ class SafetensorsWeights(Mapping[str, Tensor]):
             raise self._files.error(f"{path.name} cannot be read: {one_line(error)}") from error
 
 
-class DecoderSource:
+class DecoderSource(WeightSource):
     """A `WeightSource` over a checkpoint, which notes the tensors that are never asked for.
 
     Attributes:
@@ -177,7 +182,7 @@ class DecoderSource:
         return self._weights[stored]
 
 
-class RandomWeights:
+class RandomWeights(WeightSource):
     """A `WeightSource` that draws each tensor on a device, from a seed and the tensor's name."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, seed: int) -> None:

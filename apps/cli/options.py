@@ -33,8 +33,10 @@ class ModelFlags:
     max_total_draft_tokens: Annotated[int | None, Option(help="The size of a tree of them.")] = None
     verification: Annotated[str, Option(help="auto, rejection, block or coupled.")] = "auto"
     enable_mixed_sampler: Annotated[bool, Option(help="Draw drafts, not their argmax.")] = True
-    quantization: Annotated[str, Option(help="The target's weights: none or int8.")] = "none"
-    draft_quantization: Annotated[str, Option(help="The draft's: auto, none or int8.")] = "auto"
+    quantization: Annotated[str, Option(help="The target's weights: none, int8 or int4.")] = "none"
+    draft_quantization: Annotated[str, Option(help="The draft's: auto, none, int8 or int4.")] = (
+        "auto"
+    )
     tensor_parallel_size: Annotated[int | None, Option(help="The number of ranks.")] = None
     strict_ranks: Annotated[bool, Option(help="Fail if the ranks disagree.")] = False
     random_seed: Annotated[int | None, Option(help="Seeds requests that have no seed.")] = None

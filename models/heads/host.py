@@ -40,7 +40,7 @@ class TargetWeights:
 
 
 @dataclass(frozen=True)
-class UnpackedMatrix:
+class UnpackedMatrix(WeightSource):
     """A `WeightSource` of the one matrix that a transformers target holds as a `PackedMatrix`."""
 
     matrix: Any

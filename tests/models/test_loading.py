@@ -201,7 +201,7 @@ def test_progress_runs_from_nothing_to_everything(model):
 
 
 @pytest.mark.parametrize(
-    "options", [{"quantization": "int4"}, {"page_size": 0}, {"max_seq_len": 1.5}, {"backend": "x"}]
+    "options", [{"quantization": "int3"}, {"page_size": 0}, {"max_seq_len": 1.5}, {"backend": "x"}]
 )
 def test_a_bad_option_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
