@@ -147,6 +147,33 @@ class PackedWeight(Protocol):
         """The memory it holds."""
 
 
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """A mixture of gated MLPs. Its matrices are from `Backend.pack`, and have no bias.
+
+    A backend may keep a table of their addresses for as long as this object lives. Experts have
+    one shape, but need not have one format.
+
+    Attributes:
+        router: `[experts, hidden]`, which scores the experts.
+        gate_up: Each expert's gated `[inner, hidden]`, or this rank's outputs of it.
+        down: Each expert's `[hidden, inner]`, likewise.
+        top_k: How many experts a row goes through.
+        normalizes: A row's shares are the softmax of its chosen scores, and so add up to 1.
+            Otherwise they are the chosen entries of the softmax of all its scores.
+    """
+
+    router: PackedWeight
+    gate_up: Sequence[PackedWeight]
+    down: Sequence[PackedWeight]
+    top_k: int
+    normalizes: bool
+
+
+# Turns this rank's columns of some float32 rows into all ranks' columns.
+Join: TypeAlias = Callable[[Tensor], Tensor]
+
+
 class Backend(Protocol):
     """A device's kernels.
 
@@ -200,6 +227,32 @@ class Backend(Protocol):
 
         Returns:
             `[rows, outputs]` float32, a new tensor.
+        """
+
+    def experts(
+        self,
+        x: Tensor,
+        layer: Experts,
+        *,
+        norm: RmsNorm | None = None,
+        residual: Tensor | None = None,
+        join: Join | None = None,
+    ) -> Tensor:
+        """Computes `sum(share * down(gate_up(norm(x)))) + residual` over each row's experts.
+
+        A row chooses the `top_k` highest scores, the lower number first in a tie. Its terms are
+        added in that order, and the residual last. A row that is not finite chooses any experts.
+
+        Args:
+            x: `[rows, hidden]` float32. There may be no rows.
+            layer: The router and the experts.
+            norm: Applied to `x` first, for the router too.
+            residual: `[rows, outputs]` float32; may be a slice of a wider tensor's columns.
+            join: On several ranks, it is called once, on the `[rows * top_k, gate_up's outputs]`
+                activations, ordered by row and then by choice. It gives `down` its inputs.
+
+        Returns:
+            `[rows, down's outputs]` float32, a new tensor.
         """
 
     def embed(self, weight: PackedWeight, token_ids: Tensor) -> Tensor:

@@ -11,12 +11,15 @@ from torch.nn import functional
 from specstep.ops.backend import (
     AttentionSpec,
     Backend,
+    Experts,
+    Join,
     KvPages,
     PackedWeight,
     Quantization,
     RaggedBatch,
     RmsNorm,
 )
+from specstep.ops.experts import mix_experts
 from specstep.ops.formats import Matrix, Stored, round_to_int4
 
 INT8_GROUP = 32
@@ -117,6 +120,18 @@ class ReferenceBackend(Backend):
             gate, up = out.chunk(2, dim=-1)
             out = functional.silu(gate) * up
         return out if residual is None else out + residual
+
+    def experts(
+        self,
+        x: Tensor,
+        layer: Experts,
+        *,
+        norm: RmsNorm | None = None,
+        residual: Tensor | None = None,
+        join: Join | None = None,
+    ) -> Tensor:
+        """See `Backend.experts`."""
+        return mix_experts(self, x, layer, norm, residual, join)
 
     def embed(self, weight: PackedWeight, token_ids: Tensor) -> Tensor:
         """See `Backend.embed`."""

@@ -12,6 +12,8 @@ from specstep.ops import native
 from specstep.ops.backend import (
     AttentionSpec,
     Backend,
+    Experts,
+    Join,
     KvPages,
     Layers,
     PackedWeight,
@@ -23,6 +25,7 @@ from specstep.ops.cpu import calls
 from specstep.ops.cpu.calls import check_tensor
 from specstep.ops.cpu.memory import Arena
 from specstep.ops.cpu.replay import RecordedCall, Replay
+from specstep.ops.experts import mix_experts
 from specstep.ops.formats import Matrix, dense, with_int4
 from specstep.ops.native import FLOAT_TYPES, CData, constant, ffi, pointer
 
@@ -130,6 +133,18 @@ class CpuBackend(Backend):
         if self._recording is not None:
             self.note(RecordedCall("kLinear", fixed, (weight, norm), x, residual, out))
         return out
+
+    def experts(
+        self,
+        x: Tensor,
+        layer: Experts,
+        *,
+        norm: RmsNorm | None = None,
+        residual: Tensor | None = None,
+        join: Join | None = None,
+    ) -> Tensor:
+        """See `Backend.experts`."""
+        return mix_experts(self, x, layer, norm, residual, join)
 
     def embed(self, weight: PackedWeight, token_ids: Tensor) -> Tensor:
         """See `Backend.embed`."""

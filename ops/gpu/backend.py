@@ -11,12 +11,15 @@ from specstep.ops.backend import (
     AttentionSpec,
     Backend,
     Branches,
+    Experts,
+    Join,
     KvPages,
     PackedWeight,
     Quantization,
     RaggedBatch,
     RmsNorm,
 )
+from specstep.ops.experts import mix_experts
 from specstep.ops.formats import Matrix, dense, with_int4
 from specstep.ops.gpu import attention, linear
 from specstep.ops.gpu.first_use import checked
@@ -146,6 +149,19 @@ class TritonBackend(Backend):
         if isinstance(weight, linear.Weight):
             return linear.linear(x, weight, norm, residual)
         return self._reference.linear(x, weight, norm=norm, residual=residual)
+
+    def experts(
+        self,
+        x: Tensor,
+        layer: Experts,
+        *,
+        norm: RmsNorm | None = None,
+        residual: Tensor | None = None,
+        join: Join | None = None,
+    ) -> Tensor:
+        """See `Backend.experts`."""
+        self.name = f"{NAME} and {self._reference.name}"  # No graph can hold its waits.
+        return mix_experts(self, x, layer, norm, residual, join)
 
     def embed(self, weight: PackedWeight, token_ids: Tensor) -> Tensor:
         """See `Backend.embed`."""
