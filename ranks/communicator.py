@@ -11,16 +11,28 @@ from specstep.core.validation import bad_value
 T = TypeVar("T")
 
 
+class DeviceEvent(Protocol):
+    """A point in a device's work, such as a `torch.cuda.Event` that has been recorded."""
+
+    def query(self) -> bool:
+        """Says whether the device has come that far."""
+
+    def synchronize(self) -> None:
+        """Waits until it has."""
+
+
 class Communicator(Protocol):
     """Collective calls, which every rank makes in the same order.
 
     Attributes:
         rank: This process's number, from 0.
         size: The number of ranks.
+        can_capture: Whether a CUDA graph may hold `gather_columns`. It is the same on every rank.
     """
 
     rank: int
     size: int
+    can_capture: bool = False
 
     def broadcast(self, value: T) -> T:
         """Returns rank 0's value on every rank."""
@@ -31,12 +43,20 @@ class Communicator(Protocol):
     def gather_columns(self, part: Tensor, widths: Sequence[int]) -> Tensor:
         """Joins each rank's `[rows, widths[rank]]` float32 into `[rows, sum(widths)]`."""
 
+    def wait_for_device(self, event: DeviceEvent) -> None:
+        """Waits for work that may hold gathers, or raises `RankError`. It is not collective.
 
-class SingleRank:
+        Nothing times a gather in a graph, so any other wait for it outlasts a lost rank for ever.
+        """
+        event.synchronize()
+
+
+class SingleRank(Communicator):
     """The `Communicator` of a process that works alone."""
 
     rank = 0
     size = 1
+    can_capture = True
 
     def broadcast(self, value: T) -> T:
         """Returns `value`."""
@@ -61,11 +81,33 @@ class OwnCopy(SingleRank):
         """Returns every rank's value."""
         return self._ranks.all_gather(value)
 
+    def wait_for_device(self, event: DeviceEvent) -> None:
+        """Waits as the ranks do, since a split model's gathers may come first."""
+        self._ranks.wait_for_device(event)
+
+
+class _Completed(Communicator):
+    """A user's own communicator, with the defaults for what it need not have."""
+
+    def __init__(self, own: Any) -> None:
+        self.rank, self.size, self._own = own.rank, own.size, own
+        self.can_capture = getattr(own, "can_capture", False)
+
+    def broadcast(self, value: T) -> T:
+        return self._own.broadcast(value)
+
+    def all_gather(self, value: T) -> list[T]:
+        return self._own.all_gather(value)
+
+    def gather_columns(self, part: Tensor, widths: Sequence[int]) -> Tensor:
+        return self._own.gather_columns(part, widths)
+
 
 def as_communicator(value: Any) -> Communicator:
     """Accepts a `Communicator`, `None` for one rank, or an mpi4py communicator, which it copies."""
     if hasattr(value, "all_gather"):
-        return value
+        is_complete = hasattr(value, "can_capture") and hasattr(value, "wait_for_device")
+        return value if is_complete else _Completed(value)
     if value is not None and not hasattr(value, "Idup"):
         raise bad_value("communicator", value, "an mpi4py communicator or a Communicator")
     if value is None or value.Get_size() == 1:

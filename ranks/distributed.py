@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,15 +11,24 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import AllgatherOptions
 from torch.nn import functional
 
 from specstep.core.errors import RankError
 from specstep.ranks.group import RankGroup
 
 _LOOPBACK = "127.0.0.1"
-# By default torch's watchdog aborts the process when a rank is lost. With these it aborts only the
-# communicator, so the device goes on and the ranks' next exchange raises, before any token is kept.
-_NCCL_VARIABLES = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+_NCCL_VARIABLES = {
+    # By default torch's watchdog aborts the process when a rank is lost. With these it aborts only
+    # the communicator, so the device goes on and the ranks' next exchange raises.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    # A script may have set these for its own groups. The first makes the host poll the device,
+    # which breaks a capture, and the second would stop at a graph's padding rows.
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
+    "TORCH_NCCL_NAN_CHECK": "0",
+}
+_ABORT_SECONDS = 2.0
 
 
 class DistributedColumns:
@@ -40,6 +50,8 @@ class DistributedColumns:
             variables[name] = os.environ.get(name, loopback)
         self._backend, self._uses_host = backend, backend == "gloo"
         self._process_group: Any
+        self._in_order = AllgatherOptions()
+        self._in_order.asyncOp = False  # On the caller's stream, so that a graph stays one chain.
         with _environment(variables):
             if backend == "gloo":
                 self._process_group = dist.ProcessGroupGloo(store, group.rank, group.size, timeout)
@@ -50,23 +62,40 @@ class DistributedColumns:
             self(torch.zeros(1, 1, device=device), [1] * group.size)  # NCCL connects on first use.
 
     def __call__(self, part: Tensor, widths: Sequence[int]) -> Tensor:
-        """See `Communicator.gather_columns`. NCCL does not wait for the device."""
-        sent = part.cpu() if self._uses_host else part
-        # The parts of an all-gather must have one shape.
-        sent = functional.pad(sent, (0, max(widths) - part.shape[1])).contiguous()
-        parts = list(sent.new_empty((len(widths), *sent.shape)))
+        """See `Communicator.gather_columns`. NCCL only queues work, which a graph can hold."""
+        if self._process_group is None:
+            raise RankError("this rank has left its group")
+        sent, (rows, width), widest = (
+            part.cpu() if self._uses_host else part,
+            part.shape,
+            max(widths),
+        )
+        if not rows:
+            return part.new_empty((0, sum(widths)))
+        if width < widest:  # The parts of an all-gather must have one shape.
+            sent = functional.pad(sent, (0, widest - width))
+        stacked = sent.new_empty((len(widths) * rows, widest))
         try:
-            self._process_group.allgather([parts], [sent]).wait()
+            work = self._process_group._allgather_base(stacked, sent.contiguous(), self._in_order)
+            if work is not None:
+                work.wait()
         except RuntimeError as error:
+            if part.is_cuda and torch.cuda.is_current_stream_capturing():
+                raise  # The capture has failed, and no rank.
             cause = str(error).strip().splitlines()[0]
             raise RankError(f"{self._backend} has lost a rank: {cause}") from error
-        whole = torch.cat([p[:, :width] for p, width in zip(parts, widths, strict=True)], dim=1)
-        return whole.to(part.device)
+        if rows == 1 and min(widths) == widest:
+            return stacked.view(1, -1).to(part.device)
+        parts = zip(stacked.split(rows), widths, strict=True)
+        return torch.cat([each[:, :width] for each, width in parts], dim=1).to(part.device)
 
     def close(self) -> None:
         """Drops the connections without waiting for the other ranks."""
         process_group, self._process_group = self._process_group, None
-        process_group.abort()
+        # NCCL frees a stuck device at once, but returns only when no graph holds its gathers.
+        aborting = threading.Thread(target=process_group.abort, name="specstep-abort", daemon=True)
+        aborting.start()
+        aborting.join(_ABORT_SECONDS)
 
 
 def _meet(group: RankGroup, address: str | None, timeout: timedelta) -> Any:

@@ -3,6 +3,7 @@
 import os
 import pickle
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from specstep.core.errors import RankError
+from specstep.ranks.communicator import DeviceEvent
 from specstep.ranks.link import Kind, Link, Message, describe_silence
 
 T = TypeVar("T")
@@ -20,6 +22,8 @@ T = TypeVar("T")
 # Ranks at the same work mostly arrive within this of each other, and waking from sleep takes time.
 _SPIN_SECONDS = 0.0003
 _LONGEST_SLEEP = 0.1
+# A wait for the device looks at it this often, and at the other ranks once it has lasted this long.
+_DEVICE_SLEEP, _DEVICE_SECONDS = 1e-5, 0.1
 SAME_CALLS = "every rank must make the same calls"
 
 
@@ -40,6 +44,7 @@ class RankGroup:
     Attributes:
         failure: Why the group can no longer be used, unless it was simply closed.
         carry_columns: What does `gather_columns`. Replace it to use a faster route than the link.
+        can_capture: Whether a CUDA graph may hold that route.
         spin_seconds: How long a wait keeps its core. Make it 0 where ranks outnumber cores.
         is_placed: Whether its ranks have been given their cores and their route.
         on_close: What to call when the group closes.
@@ -49,11 +54,13 @@ class RankGroup:
         self.rank, self.size, self.timeout = link.rank, link.size, timeout
         self.failure: RankError | None = None
         self.carry_columns: Callable[[Tensor, Sequence[int]], Tensor] = self.gather_over_link
+        self.can_capture = False
         self.on_close: list[Callable[[], object]] = []
         self.spin_seconds, self.is_placed = _SPIN_SECONDS, False
         self._link = link
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
-        self._early: dict[int, Message] = {}  # Messages that came before their call.
+        # Messages that came before their call.
+        self._early: dict[int, deque[Message]] = {peer: deque() for peer in self._peers}
         self._is_prompt = self._is_closed = False
         self._pid = os.getpid()
 
@@ -90,10 +97,27 @@ class RankGroup:
             if message := self._receive(peer):
                 if not has_come():
                     self._fail(self._explain(peer, *message))
-                self._early[peer] = message
+                self._early[peer].appendleft(message)
             return has_come()
 
         self._wait(peer, attempt)
+
+    def wait_for_device(self, event: DeviceEvent) -> None:
+        """See `Communicator.wait_for_device`. It is timed, as NCCL times a gather of its own."""
+        if not self.can_capture:  # Every gather has ended on the host.
+            self.check()
+            event.synchronize()
+            return
+        start, waited = time.monotonic(), 0.0
+        while not event.query():
+            if time.monotonic() - start > _DEVICE_SECONDS:
+                start, waited = time.monotonic(), waited + _DEVICE_SECONDS
+                self._listen_for_failure()
+                if waited > self.timeout:
+                    self._give_up(describe_silence(None, self.timeout))
+                self.check()
+            time.sleep(_DEVICE_SLEEP)
+        self.check()
 
     def refuse_batch_of(self, peer: int) -> NoReturn:
         """Fails because a rank's columns have another size than they must."""
@@ -146,7 +170,8 @@ class RankGroup:
         return payloads
 
     def _receive(self, peer: int) -> Message | None:
-        return self._early.pop(peer, None) or self._link.receive(peer)
+        early = self._early[peer]
+        return early.popleft() if early else self._link.receive(peer)
 
     def _wait(self, peer: int, attempt: Callable[[], T | None]) -> T:
         """Tries until there is a result: first eagerly, and then with ever longer sleeps."""
@@ -157,12 +182,27 @@ class RankGroup:
             last = now
             if waited < self.spin_seconds:
                 continue
-            if self._is_prompt and waited > self.timeout and not self.failure:
-                self.failure = RankError(describe_silence(peer, self.timeout))
-                self._link.abandon(str(self.failure))
+            if self._is_prompt and waited > self.timeout:
+                self._give_up(describe_silence(peer, self.timeout))
             self.check()
             self._link.pause(peer, min(waited / 32, _LONGEST_SLEEP))
         return result
+
+    def _listen_for_failure(self) -> None:
+        """Fails if a rank has. One whose device was quicker may have gone on, or left in order."""
+        self.check()
+        for peer, early in self._early.items():
+            while not (early and early[-1].kind == Kind.FAREWELL):
+                if not (message := self._link.receive(peer)):
+                    break
+                early.append(message)
+            if early and early[-1].kind == Kind.FAREWELL and early[-1].payload:
+                self._fail(self._explain(peer, *early[-1]))
+
+    def _give_up(self, cause: str) -> None:
+        if not self.failure:
+            self.failure = RankError(cause)
+            self._link.abandon(cause)
 
     def _explain(self, peer: int, kind: int, payload: bytearray) -> RankError:
         if kind != Kind.FAREWELL:

@@ -68,6 +68,7 @@ def default_timeout() -> float:
     return seconds
 
 
-def describe_silence(rank: int, timeout: float) -> str:
-    """Words the loss of a rank that does not answer."""
-    return f"rank {rank} has not answered for {timeout:g} s (the limit is {TIMEOUT_VARIABLE})"
+def describe_silence(rank: int | None, timeout: float) -> str:
+    """Words the loss of a rank that does not answer. A wait for the device cannot tell which."""
+    who = "the device, or a rank that it waits for," if rank is None else f"rank {rank}"
+    return f"{who} has not answered for {timeout:g} s (the limit is {TIMEOUT_VARIABLE})"

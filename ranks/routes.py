@@ -32,6 +32,7 @@ def choose_route(device: torch.device, group: RankGroup) -> None:
         from specstep.ranks.distributed import DistributedColumns
 
         columns = group.carry_columns = DistributedColumns(group, route, device)
+        group.can_capture = route == "nccl"
         group.on_close.append(columns.close)
 
 

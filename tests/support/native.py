@@ -9,6 +9,7 @@ import torch
 from specstep.core.feed import Feed
 from specstep.models.checkpoint import Checkpoint
 from specstep.models.loading import EngineOptions, load_checkpoint
+from specstep.ranks.communicator import Communicator
 
 open_checkpoint = cache(Checkpoint.open)
 
@@ -36,7 +37,7 @@ def assert_same_logits(engine, actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
 
 
-class ThreadRank:
+class ThreadRank(Communicator):
     """A `Communicator` between the threads of `on_thread_ranks`."""
 
     def __init__(self, rank, slots, barrier):
