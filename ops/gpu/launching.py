@@ -1,6 +1,7 @@
 """What the model kernels share: how they start, and the interpreter's stand-ins."""
 
 import functools
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -23,6 +24,19 @@ def architecture(device: torch.device) -> int:
     return 10 * major + minor
 
 
+def launching_on(tensor: Tensor) -> AbstractContextManager[object]:
+    """Makes a tensor's device the current one, or has the interpreter overflow as a GPU does.
+
+    Kernels compute on masked lanes and padding rows, which may hold anything. The interpreter
+    computes with NumPy, which would warn of each infinity and NaN among them.
+    """
+    if is_interpreted():
+        import numpy
+
+        return numpy.errstate(all="ignore")
+    return torch.cuda.device(tensor.get_device())
+
+
 def launch(
     kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: Any, **options: Any
 ) -> None:
@@ -32,7 +46,7 @@ def launch(
     between the two. So it takes `overlap`, and calls `await_inputs` before it touches memory.
     """
     overlap = architecture(first.device) >= 90
-    with torch.cuda.device(first.get_device()):
+    with launching_on(first):
         # Without contraction, a formula rounds the same way in every kernel that holds it.
         kernel[grid](
             first, *args, overlap=overlap, launch_pdl=overlap, enable_fp_fusion=False, **options

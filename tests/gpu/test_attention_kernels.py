@@ -14,7 +14,7 @@ from specstep.ops.reference import ReferenceBackend
 from support.trees import as_chain, tree_batch
 from support.triton_device import DEVICE, ON_GPU, gpu_or_interpreter
 
-pytestmark = [*gpu_or_interpreter, pytest.mark.filterwarnings("error:specstep")]
+pytestmark = [*gpu_or_interpreter, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
 # Long enough for some lanes to have two blocks of keys.
 MAX_LENGTH = 64 * attention.LANES + (350 if ON_GPU else 10)
@@ -166,7 +166,6 @@ def test_the_options_for_heads_equal_the_reference(is_causal, window, count):
     assert_rows_close(*outputs, torch.float32)
 
 
-@pytest.mark.filterwarnings("ignore:.* encountered in")  # The interpreter, on padding rows.
 def test_padding_touches_no_page_and_changes_no_row():
     spec = make_spec()
     plain, padded = Layer(spec, torch.bfloat16), Layer(spec, torch.bfloat16)

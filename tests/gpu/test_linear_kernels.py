@@ -10,7 +10,7 @@ from specstep.ops.gpu.backend import TritonBackend, assert_rows_close
 from specstep.ops.reference import ReferenceBackend
 from support.triton_device import DEVICE, ON_GPU, gpu_or_interpreter
 
-pytestmark = [*gpu_or_interpreter, pytest.mark.filterwarnings("error:specstep")]
+pytestmark = [*gpu_or_interpreter, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
 FORMATS = {
     "bfloat16": (torch.bfloat16, None),

@@ -14,11 +14,7 @@ from specstep.ops.sampling.interface import LOGITS_DTYPES, Drafts, Entry, Filter
 from support.sampling_batches import REFERENCE, SHAPES, Batch, assert_same_distributions
 from support.triton_device import DEVICE, gpu_or_interpreter
 
-pytestmark = [
-    *gpu_or_interpreter,
-    # NumPy, which the interpreter computes with, remarks on every infinity.
-    pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning", "error:specstep"),
-]
+pytestmark = [*gpu_or_interpreter, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
 TRITON = kernels.TritonKernels()
 TWO_TILES = TILE.value + 65

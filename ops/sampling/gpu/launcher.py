@@ -29,7 +29,7 @@ class Kernel:
         """Runs a grid of `rows` by `tiles` programs on the first tensor's device."""
         device, grid = first.device, (rows, tiles, 1)
         overlap = launching.architecture(device) >= 90
-        with torch.cuda.device(first.get_device()):
+        with launching.launching_on(first):
             if (compiled := self._compiled.get(device)) is not None:
                 compiled[grid](first, *args, overlap)
                 return
