@@ -18,11 +18,13 @@ from .executor import DraftBudget as DraftBudget
 from .executor import PyExecutor as PyExecutor
 from .llm import LLM as LLM
 from .models import ModelEngine as ModelEngine
+from .runtime_config import CudaGraphConfig as CudaGraphConfig
+from .runtime_config import KvCacheConfig as KvCacheConfig
 from .sampler import TorchSampler as TorchSampler
 from .sampler.grammar import GrammarCompiler as GrammarCompiler
+from .speculative_config import AutoDecodingConfig as AutoDecodingConfig
 from .speculative_config import DraftTargetDecodingConfig as DraftTargetDecodingConfig
 from .speculative_config import EagleDecodingConfig as EagleDecodingConfig
-from .speculative_config import KvCacheConfig as KvCacheConfig
 from .speculative_config import MTPDecodingConfig as MTPDecodingConfig
 from .speculative_config import NGramDecodingConfig as NGramDecodingConfig
 from .startup import load_engine as load_engine

@@ -161,5 +161,6 @@ def _options(settings: Settings, ranks: Communicator, role: str) -> EngineOption
         max_batch_size=settings.max_batch_size,
         communicator=ranks,
         backend=settings.backend,
+        cuda_graphs=settings.cuda_graphs,
         progress=settings.progress and partial(settings.progress, role),
     )

@@ -1,5 +1,6 @@
 """The main way in: a model, perhaps a draft, and calls that generate."""
 
+import inspect
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from contextlib import aclosing, closing
@@ -12,7 +13,7 @@ import torch
 
 from specstep.chat import ChatEncoder
 from specstep.core.errors import RequestError, SpecstepError
-from specstep.core.outputs import RequestOutput
+from specstep.core.outputs import RequestOutput, add_part
 from specstep.core.sampling_params import SamplingParams
 from specstep.core.validation import bad_value, check_choice
 from specstep.drafter import Drafter
@@ -21,12 +22,21 @@ from specstep.executor.engine import Engine
 from specstep.executor.job import Job
 from specstep.from_json import read_conversation
 from specstep.model_defaults import default_sampling_params
+from specstep.runtime_config import (
+    GENERATE_ARGUMENTS,
+    LLM_ARGUMENTS,
+    CudaGraphConfig,
+    apply_runtime_configs,
+)
 from specstep.settings import Settings
-from specstep.speculative_config import apply_configs
+from specstep.speculative_config import apply_speculative_config
 from specstep.startup import start
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+
+_GRAPHS_ON = CudaGraphConfig()
+_GENERATE_NAMES = ("prompts", "params", "cache_salt", "sampling_params")
 
 
 class LLM:
@@ -66,9 +76,13 @@ class LLM:
         progress: Called while loading with `"target"` or `"draft"`, the work done and the total.
         speculative_config: `draft` and `draft_len` as TensorRT-LLM takes them.
         kv_cache_config: `kv_cache_tokens` and `enable_prefix_caching` likewise.
-        disable_overlap_scheduler: Has no effect. TensorRT-LLM scripts pass it.
+        cuda_graph_config: `None` turns CUDA graphs off.
+        **others: TensorRT-LLM's other arguments. Those that only tune its runtime, such as
+            `attn_backend`, `enable_chunked_prefill` and `disable_overlap_scheduler`, are logged.
+            Those that would change the output are refused.
 
     Raises:
+        TypeError: An argument is unknown.
         ValueError: An argument is bad.
         ModelLoadError: A model cannot be loaded, or the two cannot be paired.
         RankError: The ranks differ, or one of them has failed.
@@ -103,12 +117,15 @@ class LLM:
         progress: Callable[[str, int, int], None] | None = None,
         speculative_config: Any = None,
         kv_cache_config: Any = None,
-        disable_overlap_scheduler: bool = True,
+        cuda_graph_config: Any = _GRAPHS_ON,
+        **others: Any,
     ) -> None:
         given: dict[str, Any] = locals() | {"backend": "auto" if backend == "pytorch" else backend}
+        LLM_ARGUMENTS.check("LLM", others, inspect.signature(LLM).parameters.keys() - {"others"})
         check_choice("quantization", quantization, (None, "int8", "int4"))
         settings = Settings(**{f.name: given[f.name] for f in fields(Settings) if f.name in given})
-        settings = apply_configs(settings, speculative_config, kv_cache_config)
+        settings = apply_speculative_config(settings, speculative_config)
+        settings = apply_runtime_configs(settings, kv_cache_config, cuda_graph_config)
         engine = start(settings)
         self._checkpoint, self._max_seq_len = engine.checkpoint, engine.limits.max_seq_len
         self._engine: Engine | None = engine
@@ -145,6 +162,7 @@ class LLM:
         *,
         cache_salt: str | None = None,
         sampling_params: Params = None,
+        **others: Any,
     ) -> list[RequestOutput]:
         """Completes prompts.
 
@@ -153,6 +171,7 @@ class LLM:
             params: One for all prompts, or one for each. Greedy by default.
             cache_salt: Only prompts with the same salt share cached prefixes.
             sampling_params: TensorRT-LLM's and vLLM's name for `params`.
+            **others: Their `use_tqdm` is accepted, and shows nothing.
 
         Returns:
             One result for each prompt, in order. A request that fails while it runs ends with
@@ -161,11 +180,8 @@ class LLM:
         Raises:
             ValueError: A prompt or its options do not suit the model. Nothing has run.
         """
-        if sampling_params is not None:
-            if params is not None:
-                raise ValueError("give params or sampling_params, not both")
-            params = sampling_params
-        jobs = self._create_jobs(_as_prompts(prompts), params, cache_salt)
+        GENERATE_ARGUMENTS.check("generate", others, _GENERATE_NAMES)
+        jobs = self._create_jobs(_as_prompts(prompts), _one_of(params, sampling_params), cache_salt)
         engine = self.engine
         try:
             engine.submit(jobs)
@@ -222,17 +238,25 @@ class LLM:
         job = self.engine.jobs.create(prompt, params, streams=True, cache_salt=cache_salt)
         return self._read(job)
 
-    async def generate_async(
+    def generate_async(
         self,
         prompt: Prompt,
         params: SamplingParams | None = None,
         *,
         cache_salt: str | None = None,
-    ) -> RequestOutput:
-        """Completes one prompt without blocking the event loop. Cancelling it aborts it."""
-        job = self.engine.jobs.create(prompt, params, streams=False, cache_salt=cache_salt)
-        [result] = [part async for part in self._read_async(job)]
-        return result
+        sampling_params: SamplingParams | None = None,
+        streaming: bool = False,
+    ) -> Any:
+        """Completes one prompt without blocking the event loop: await it for the `RequestOutput`.
+
+        Cancelling it aborts it. With `streaming` it is for `async for`, as in TensorRT-LLM: each
+        result then holds all the output so far, and `text_diff` is what its step has added.
+        """
+        params = _one_of(params, sampling_params)
+        if streaming:
+            parts = self.stream_async(prompt, params, cache_salt=cache_salt)
+            return _running_totals(parts, params.n if params else 1)
+        return self._complete_async(prompt, params, cache_salt)
 
     def stream_async(
         self,
@@ -272,6 +296,13 @@ class LLM:
             raise RequestError(f"prompts[{len(jobs)}]: {error}") from None
         return jobs
 
+    async def _complete_async(
+        self, prompt: Prompt, params: SamplingParams | None, cache_salt: str | None
+    ) -> RequestOutput:
+        job = self.engine.jobs.create(prompt, params, streams=False, cache_salt=cache_salt)
+        [result] = [part async for part in self._read_async(job)]
+        return result
+
     def _read(self, job: Job) -> Generator[RequestOutput, None, None]:
         with closing(self.engine.read([job])) as steps:
             for parts in steps:
@@ -282,6 +313,21 @@ class LLM:
             async for parts in steps:
                 for part in parts:
                     yield part
+
+
+async def _running_totals(
+    parts: AsyncGenerator[RequestOutput, None], n: int
+) -> AsyncGenerator[RequestOutput, None]:
+    total = None
+    async with aclosing(parts):
+        async for part in parts:
+            yield (total := add_part(total, part, n))
+
+
+def _one_of(params: Any, sampling_params: Any) -> Any:
+    if params is not None and sampling_params is not None:
+        raise ValueError("give params or sampling_params, not both")
+    return sampling_params if params is None else params
 
 
 def _as_prompts(prompts: Any) -> list[Any]:

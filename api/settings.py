@@ -19,7 +19,7 @@ _COUNTS = ("max_seq_len", "kv_cache_tokens", "tensor_parallel_size")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """See `LLM` for each field; its configs give the last two. A bad value raises `ValueError`."""
+    """See `LLM` for each field; configs give the last three. A bad value raises `ValueError`."""
 
     model: Any
     tokenizer: Any = None
@@ -47,6 +47,7 @@ class Settings:
     progress: Callable[[str, int, int], None] | None = None
     cache_fraction: float | None = None
     pool_rule: PoolRule | None = None
+    cuda_graphs: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike | torch.nn.Module):

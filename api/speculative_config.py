@@ -1,12 +1,12 @@
-"""TensorRT-LLM's configuration objects, as other spellings of `LLM`'s arguments."""
+"""TensorRT-LLM's speculative configs, as other spellings of `LLM`'s arguments."""
 
 import dataclasses
 import os
-import reprlib
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from specstep.core.arguments import OtherArguments
 from specstep.core.sampling_params import MAX_DRAFT_LEN
 from specstep.core.tree import check_tree_size
 from specstep.core.validation import bad_value, check_choice, check_int
@@ -14,18 +14,25 @@ from specstep.drafter.pattern_pool import PoolRule
 from specstep.settings import Settings
 
 _RELAXED = "it would keep drafts that the target did not choose, and change the text"
-# Fields of the heads' configs, each with the only value that can be followed, and the reason.
-_FIXED: dict[str, tuple[Any, str]] = {
-    "greedy_sampling": (True, _RELAXED),
-    "posterior_threshold": (None, _RELAXED),
-    "use_relaxed_acceptance_for_thinking": (False, _RELAXED),
-    "eagle_choices": (None, "a tree follows the draft's confidence; set max_total_draft_tokens"),
-    "eagle3_model_arch": ("llama3", "a head must have Llama's or Qwen's layers"),
-    "use_mtp_vanilla": (False, "one MTP layer gives all the drafts of a step"),
-    "sa_config": (None, 'n-grams join a head only under draft_len="auto"'),
-}
+_FIELDS = OtherArguments(
+    tuning="""
+        allow_advanced_sampling begin_thinking_phase_token draft_len_schedule eagle3_one_model
+        end_thinking_phase_token max_concurrency max_non_leaves_per_layer mtp_eagle_one_model
+        num_eagle_layers relaxed_delta relaxed_topk
+    """.split(),  # noqa: SIM905
+    refused={
+        "greedy_sampling": ((True,), _RELAXED),
+        "posterior_threshold": ((), _RELAXED),
+        "use_relaxed_acceptance_for_thinking": ((False,), _RELAXED),
+        "eagle_choices": ((), "a tree follows the draft's confidence; set max_total_draft_tokens"),
+        "eagle3_model_arch": (("llama3",), "a head must have Llama's or Qwen's layers"),
+        "use_mtp_vanilla": ((False,), "one MTP layer gives all the drafts of a step"),
+        "sa_config": ((), 'n-grams join a head only under draft_len="auto"'),
+    },
+)
 
 
+@_FIELDS
 @dataclass(frozen=True, kw_only=True)
 class DraftTargetDecodingConfig:
     """Drafts with a second model: `LLM(draft=speculative_model, draft_len=max_draft_len)`.
@@ -45,6 +52,7 @@ class DraftTargetDecodingConfig:
         _draft_settings(self)
 
 
+@_FIELDS
 @dataclass(frozen=True, kw_only=True)
 class NGramDecodingConfig:
     """Drafts by copying: `LLM(draft="ngram", draft_len=max_draft_len)`.
@@ -83,13 +91,10 @@ class _HeadDecodingConfig:
         _draft_settings(self)
 
 
+@_FIELDS
 @dataclass(frozen=True, kw_only=True)
 class EagleDecodingConfig(_HeadDecodingConfig):
     """Drafts with a head: `LLM(draft=speculative_model, draft_len=max_draft_len)`.
-
-    `eagle_choices`, `greedy_sampling`, `posterior_threshold` and `eagle3_model_arch` are refused
-    unless they have their defaults. `eagle3_one_model`, `num_eagle_layers` and
-    `max_non_leaves_per_layer` arrange TensorRT-LLM's own engine, and have no effect.
 
     Attributes:
         max_draft_len: The drafts a step, or a tree's depth; unset chooses them for speed.
@@ -101,22 +106,13 @@ class EagleDecodingConfig(_HeadDecodingConfig):
     """
 
     eagle3_layers_to_capture: Collection[int] | None = None
-    eagle_choices: list[list[int]] | str | None = None
-    greedy_sampling: bool | None = True
-    posterior_threshold: float | None = None
-    eagle3_model_arch: str = "llama3"
-    eagle3_one_model: bool | None = True
-    num_eagle_layers: int | None = None
-    max_non_leaves_per_layer: int | None = None
     decoding_type: ClassVar[str] = "Eagle"
 
 
+@_FIELDS
 @dataclass(frozen=True, kw_only=True)
 class MTPDecodingConfig(_HeadDecodingConfig):
     """Drafts with the target's own MTP layer: `LLM(draft="mtp", draft_len=max_draft_len)`.
-
-    `use_relaxed_acceptance_for_thinking` and `use_mtp_vanilla` are refused if they are set. The
-    fields that tune relaxed acceptance, and `mtp_eagle_one_model`, have no effect.
 
     Attributes:
         max_draft_len: The drafts a step, or a tree's depth; unset chooses them for speed.
@@ -127,53 +123,41 @@ class MTPDecodingConfig(_HeadDecodingConfig):
     """
 
     num_nextn_predict_layers: int | None = None
-    use_relaxed_acceptance_for_thinking: bool = False
-    relaxed_topk: int = 1
-    relaxed_delta: float = 0.0
-    begin_thinking_phase_token: int | None = None
-    end_thinking_phase_token: int | None = None
-    use_mtp_vanilla: bool = False
-    mtp_eagle_one_model: bool = True
     decoding_type: ClassVar[str] = "MTP"
 
 
+@_FIELDS
 @dataclass(frozen=True, kw_only=True)
-class KvCacheConfig:
-    """The KV cache's settings.
+class AutoDecodingConfig:
+    """Copies from the text so far where that pays: `LLM(draft="ngram")`."""
 
-    Attributes:
-        enable_block_reuse: False turns `enable_prefix_caching` off.
-        max_tokens: Sets `kv_cache_tokens`.
-        free_gpu_memory_fraction: The most of the device's free memory, a CPU's too, that the
-            caches may take. With `max_tokens`, the lower limit holds.
-    """
+    max_draft_len: int | None = None
+    decoding_type: ClassVar[str] = "AUTO"
 
-    enable_block_reuse: bool = True
-    max_tokens: int | None = None
-    free_gpu_memory_fraction: float | None = None
+    def __post_init__(self) -> None:
+        _draft_settings(self)
 
 
-def apply_configs(settings: Settings, speculative_config: Any, kv_cache_config: Any) -> Settings:
-    """Folds in configs, ours or TensorRT-LLM's, which are known by their attributes alone."""
-    changes: dict[str, Any] = {}
-    if speculative_config is not None:
-        if settings.draft is not None or settings.draft_len != "auto":
-            raise ValueError("give either speculative_config or draft and draft_len, not both")
-        changes |= _draft_settings(speculative_config)
-        for name in ("draft_layers", "max_total_draft_tokens"):
-            if name in changes and getattr(settings, name) is not None:
-                raise ValueError(f"speculative_config sets {name}; give it in one place, not both")
-        if speculative_config.decoding_type == MTPDecodingConfig.decoding_type:
-            _check_own_layers(speculative_config, settings.model)
-    if kv_cache_config is not None:
-        changes |= _cache_settings(kv_cache_config, settings)
+def apply_speculative_config(settings: Settings, config: Any) -> Settings:
+    """Folds in a config, ours or TensorRT-LLM's, which is known by its attributes alone."""
+    if config is None:
+        return settings
+    if settings.draft is not None or settings.draft_len != "auto":
+        raise ValueError("give either speculative_config or draft and draft_len, not both")
+    changes = _draft_settings(config)
+    for name in ("draft_layers", "max_total_draft_tokens"):
+        if name in changes and getattr(settings, name) is not None:
+            raise ValueError(f"speculative_config sets {name}; give it in one place, not both")
+    if config.decoding_type == MTPDecodingConfig.decoding_type:
+        _check_own_layers(config, settings.model)
+    _FIELDS.check_attributes(config)
     return dataclasses.replace(settings, **changes)
 
 
 def _draft_settings(config: Any) -> dict[str, Any]:
     kind = getattr(config, "decoding_type", None)
-    if kind not in ("Draft_Target", "NGram", "Eagle", "Eagle3", "MTP"):
-        wanted = "a DraftTarget, NGram, Eagle, Eagle3 or MTP DecodingConfig"
+    if kind not in ("Draft_Target", "NGram", "Eagle", "Eagle3", "MTP", "AUTO"):
+        wanted = "a DraftTarget, NGram, Eagle, Eagle3, MTP or Auto DecodingConfig"
         raise bad_value("speculative_config", kind or config, wanted)
     name = "max_draft_len"
     if config.max_draft_len is None and kind == "MTP":
@@ -181,7 +165,7 @@ def _draft_settings(config: Any) -> dict[str, Any]:
     if (length := getattr(config, name, None)) is not None:
         length = check_int(name, length, 0, MAX_DRAFT_LEN)
     changes: dict[str, Any] = {"draft_len": "auto" if length is None else length}
-    if kind == "NGram":
+    if kind in ("NGram", "AUTO"):
         return changes | {"draft": "ngram", "pool_rule": _pool_rule(config)}
     if kind != "Draft_Target":
         changes |= _head_settings(config, length)
@@ -189,9 +173,6 @@ def _draft_settings(config: Any) -> dict[str, Any]:
 
 
 def _head_settings(config: Any, length: int | None) -> dict[str, Any]:
-    for name, (allowed, reason) in _FIXED.items():
-        if (value := getattr(config, name, None)) not in (None, allowed):
-            raise ValueError(f"{name}={reprlib.repr(value)} is not supported: {reason}")
     changes: dict[str, Any] = {}
     size = getattr(config, "max_total_draft_tokens", None)
     is_tree = getattr(config, "use_dynamic_tree", None)
@@ -245,19 +226,3 @@ def _draft_model(config: Any) -> Any:
     if not given or given[0] != given[-1]:
         raise ValueError(f"{type(config).__name__} needs one speculative_model")
     return given[0]
-
-
-def _cache_settings(config: Any, settings: Settings) -> dict[str, Any]:
-    if not (hasattr(config, "enable_block_reuse") and hasattr(config, "max_tokens")):
-        raise bad_value("kv_cache_config", config, "a KvCacheConfig")
-    if config.max_tokens is not None and settings.kv_cache_tokens is not None:
-        raise ValueError("give either kv_cache_config.max_tokens or kv_cache_tokens, not both")
-    size = settings.kv_cache_tokens if config.max_tokens is None else config.max_tokens
-    fraction = getattr(config, "free_gpu_memory_fraction", None)
-    if fraction is not None and not (type(fraction) in (int, float) and 0 < fraction <= 1):
-        raise bad_value("free_gpu_memory_fraction", fraction, "above 0 and at most 1")
-    return {
-        "cache_fraction": fraction,
-        "enable_prefix_caching": settings.enable_prefix_caching and config.enable_block_reuse,
-        "kv_cache_tokens": size,
-    }

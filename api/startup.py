@@ -12,6 +12,7 @@ import torch
 
 from specstep import __version__
 from specstep.assembly import assemble, load_draft, load_target, open_checkpoint, open_draft
+from specstep.core.arguments import unknown_argument
 from specstep.core.validation import bad_value, check_choice
 from specstep.drafter import Drafter
 from specstep.executor.engine import Engine
@@ -82,7 +83,7 @@ def load_engine(
         the `communicator` to give `TorchSampler`.
     """
     if unknown := options.keys() - _ENGINE_OPTIONS.split():
-        raise TypeError(f"load_engine takes no {min(unknown)}; its options are {_ENGINE_OPTIONS}")
+        raise unknown_argument("load_engine", min(unknown), _ENGINE_OPTIONS.split())
     places = [draft_for, communicator, options.get("tensor_parallel_size")]
     if sum(place is not None for place in places) > 1:
         raise ValueError("give only one of draft_for, communicator and tensor_parallel_size")

@@ -1,6 +1,8 @@
 """What `LLM` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
 
 from specstep.core.results import FinishReason, SpeculationStats, TokenLogprobs, TokenSource
 
@@ -19,6 +21,8 @@ class CompletionOutput:
         finish_reason: `"stop"`, `"length"`, `"abort"` or `"error"`; `None` while it runs.
         stop_reason: The stop string or stop token that ended it.
         error: The cause of an `"error"`.
+        generation_logits: `[tokens, vocab]` on the CPU, the target's raw logits at each token;
+            `None` unless asked for, or without a token. In any stream, the new tokens' alone.
     """
 
     index: int
@@ -29,6 +33,24 @@ class CompletionOutput:
     finish_reason: FinishReason | None
     stop_reason: str | int | None
     error: str | None
+    generation_logits: Tensor | None = field(default=None, compare=False)
+    _old_text: int = field(default=0, repr=False, compare=False)
+    _old_tokens: int = field(default=0, repr=False, compare=False)
+
+    @property
+    def text_diff(self) -> str:
+        """The text that is new since the stream's last part."""
+        return self.text[self._old_text :]
+
+    @property
+    def token_ids_diff(self) -> list[int]:
+        """The tokens likewise."""
+        return self.token_ids[self._old_tokens :]
+
+    @property
+    def logprobs_diff(self) -> list[TokenLogprobs] | None:
+        """Their logprobs."""
+        return self.logprobs and self.logprobs[self._old_tokens :]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,3 +74,36 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     speculation: SpeculationStats
     finished: bool
+
+
+def add_part(before: RequestOutput | None, part: RequestOutput, n: int) -> RequestOutput:
+    """Returns all of a stream of `n` samples up to `part`, given all that came before it."""
+    new, outputs = {output.index: output for output in part.outputs}, []
+    for index in range(n):
+        old = before.outputs[index] if before else _nothing_yet(part.outputs[0], index)
+        total = _joined(old, new[index]) if index in new else replace(old, generation_logits=None)
+        outputs.append(replace(total, _old_text=len(old.text), _old_tokens=len(old.token_ids)))
+    return replace(part, outputs=outputs)
+
+
+def _joined(old: CompletionOutput, new: CompletionOutput) -> CompletionOutput:
+    return replace(
+        new,
+        text=old.text + new.text,
+        token_ids=old.token_ids + new.token_ids,
+        logprobs=None if new.logprobs is None else (old.logprobs or []) + new.logprobs,
+        token_sources=old.token_sources + new.token_sources,
+    )
+
+
+def _nothing_yet(sibling: CompletionOutput, index: int) -> CompletionOutput:
+    return CompletionOutput(
+        index=index,
+        text="",
+        token_ids=[],
+        logprobs=None if sibling.logprobs is None else [],
+        token_sources=[],
+        finish_reason=None,
+        stop_reason=None,
+        error=None,
+    )

@@ -34,7 +34,8 @@ class LlmRequest(StepViews):
         eos_token_ids: The model's end-of-sequence tokens; by default the tokenizer's, if any.
         tokenizer: Needed for `text`, and for options given as strings.
         sample_index: Which of a prompt's `n` samples this is. It must be given if `n` is above 1.
-        return_generation_logits: Keeps each token's logits in `py_result.generation_logits`.
+        return_generation_logits: Keeps each token's logits in `py_result.generation_logits`, as
+            the option of that name does.
         cache_salt: Requests with the same salt may share cached prefixes; `None` shares nothing.
         grammar: Enforces `sampling_params.guided_decoding`.
 
@@ -90,14 +91,16 @@ class LlmRequest(StepViews):
 
         if eos_token_ids is None:
             eos_token_ids = own_eos(tokenizer)
-        # A grammar can only end with an EOS token, so `ignore_eos` does not apply under one.
-        eos = () if params.ignore_eos and grammar is None else eos_token_ids
+        # A grammar can only end with an EOS token, so no option takes the model's away under one.
+        eos = (*eos_token_ids, *params.own_end_ids)
+        if grammar is None and (params.ignore_eos or params.end_id is not None):
+            eos = () if params.ignore_eos else params.own_end_ids
         self.end_token_ids = frozenset((*eos, *(params.stop_token_ids or ())))
         self.bad_word_ids = _encode_bad_words(params, tokenizer)
         self.prediction_ids = _encode_prediction(params, tokenizer)
         self.output_text = _start_text(params, tokenizer, self.tokens)
         self._scores_prompt = params.prompt_logprobs is not None
-        self.return_generation_logits = return_generation_logits
+        self.return_generation_logits = return_generation_logits or params.return_generation_logits
         self._begin_output()
 
     def _begin_output(self) -> None:

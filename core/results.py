@@ -69,3 +69,8 @@ class PyResult:
     def generation_logits(self) -> Tensor | None:
         """The `[steps, vocab]` logits that were kept, or `None`."""
         return torch.cat(self._logits) if self._logits else None
+
+    def take_generation_logits(self) -> list[Tensor]:
+        """Hands over the logits that were kept since the last call, in runs of rows."""
+        runs, self._logits = self._logits, []
+        return runs

@@ -1,17 +1,20 @@
 """A request's options. The flags, the server's fields and a prompt file's keys follow from them."""
 
 import inspect
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from specstep.core.arguments import OtherArguments
 from specstep.core.option import FrontEnd, Option, declared_options, option
 from specstep.core.processors import LogitsProcessors, check_processors
 from specstep.core.validation import (
     bad_value,
     check_choice,
     check_float,
+    check_int,
     check_strings,
     check_text,
     check_token_ids,
@@ -75,6 +78,40 @@ def _check_guide(name: str, value: Any) -> GuidedDecodingParams:
     return value
 
 
+def _check_logprobs(name: str, value: Any, low: int) -> int | None:
+    if isinstance(value, bool):  # As in TensorRT-LLM.
+        return 1 if value else None
+    return check_int(name, value, low)
+
+
+_NO_BEAMS = "there is no beam search"
+_NO_DECAY = "top_p is the same at every token"
+_OTHER_OPTIONS = OtherArguments(
+    tuning=("pad_id", "detokenize", "return_perf_metrics"),
+    refused={
+        "use_beam_search": ((False,), _NO_BEAMS),
+        "length_penalty": ((0,), _NO_BEAMS),
+        "early_stopping": ((1,), _NO_BEAMS),
+        "beam_search_diversity_rate": ((0,), _NO_BEAMS),
+        "best_of": ((lambda given: given.get("n", 1),), "all n samples are returned"),
+        "top_p_decay": ((1,), _NO_DECAY),
+        "top_p_min": ((), _NO_DECAY),
+        "top_p_reset_ids": ((), _NO_DECAY),
+        "bad": (([],), "use bad_words"),
+        "bad_token_ids": (([],), "give them -inf in logit_bias"),
+        "embedding_bias": ((), "use logit_bias"),
+        "no_repeat_ngram_size": ((0,), "use transformers' processor as logits_processor"),
+        "add_special_tokens": ((True,), "encode the prompt yourself, and pass its token ids"),
+        "spaces_between_special_tokens": ((True,), "decode the token ids yourself"),
+        "exclude_input_from_output": ((True,), "the prompt is in the result's prompt_token_ids"),
+        "return_context_logits": ((False,), "use prompt_logprobs"),
+        "additional_model_outputs": (([],), "only the logits can be returned"),
+    },
+    level=logging.INFO,  # A script may make options for each prompt.
+)
+
+
+@_OTHER_OPTIONS
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How one request is decoded. Every option means the same with speculation as without.
@@ -99,6 +136,9 @@ class SamplingParams:
     stop: Sequence[str] | str | None = option("Strings that end the output, and are left out.")
     stop_token_ids: Sequence[int] | None = option("Tokens that end it; in its ids, not its text.")
     ignore_eos: bool = option("Goes on after the model's end-of-sequence tokens.", False)
+    end_id: int | None = option(
+        "Replaces the model's end-of-sequence tokens; -1 leaves none.", low=-1, offered_in=()
+    )
     min_tokens: int = option("No stop token or string counts within this many tokens.", 0, low=0)
     repetition_penalty: float = option("Above 1, lowers tokens of the prompt and the output.", 1.0)
     presence_penalty: float = option("Subtracted once from each token of the output.", 0.0)
@@ -113,10 +153,15 @@ class SamplingParams:
         check=check_processors,
         offered_in=(),
     )
-    logprobs: int | None = option("Reports each token's logprob, and this many likeliest.", low=0)
+    logprobs: int | None = option(
+        "Reports each token's logprob, and this many likeliest.", low=0, check=_check_logprobs
+    )
     prompt_logprobs: int | None = option("Reports raw logprobs for the prompt likewise.", low=0)
     logprobs_mode: Literal["raw", "processed"] = option(
         "raw reports the model's own logprobs, processed those after all options.", "raw"
+    )
+    return_generation_logits: bool = option(
+        "Returns the target's raw logits at each output token.", False, offered_in=()
     )
     draft_len: int | None = option(
         "Fixes this request's drafts a step; 0 turns speculation off for it.",
@@ -142,6 +187,11 @@ class SamplingParams:
             raise bad_value("allowed_token_ids", [], "a list of at least one token id")
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise bad_value("max_tokens", 0, "at least 1, unless prompt_logprobs is set")
+
+    @property
+    def own_end_ids(self) -> tuple[int, ...]:
+        """`end_id`, if it is a token."""
+        return () if self.end_id is None or self.end_id < 0 else (self.end_id,)
 
     @property
     def is_greedy(self) -> bool:

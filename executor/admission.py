@@ -98,7 +98,8 @@ class JobBuilder:
         """Makes the requests of a submission."""
         params, grammar = submission.params, None
         if params.guided_decoding:
-            grammar = self.grammars.compile(params.guided_decoding, params.stop_token_ids)
+            ends = (*(params.stop_token_ids or ()), *params.own_end_ids)
+            grammar = self.grammars.compile(params.guided_decoding, ends)
         salt: str | None = f"shared:{submission.cache_salt or ''}"
         if not self._shares_prefixes:
             salt = f"samples:{submission.request_id}" if params.n > 1 else None

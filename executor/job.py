@@ -1,8 +1,11 @@
 """One prompt on its way through the executor."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+import torch
+from torch import Tensor
 
 from specstep.core.outputs import CompletionOutput, RequestOutput
 from specstep.core.request import LlmRequest
@@ -51,6 +54,7 @@ class Job:
         self._parts: deque[RequestOutput] = deque()
         # For each unfinished sample, the tokens and the pieces of text published so far.
         self._published = dict.fromkeys(range(len(requests)), (0, 0))
+        self._logits: defaultdict[int, list[Tensor]] = defaultdict(list)
 
     def has_parts(self) -> bool:
         """Says whether there is a part to read."""
@@ -63,6 +67,10 @@ class Job:
 
     def publish(self) -> None:
         """Makes a part of what the requests have gained since the last one."""
+        if self.submission.params.return_generation_logits:
+            for index in self._published:  # At every step, or they would fill a GPU.
+                runs = self.requests[index].py_result.take_generation_logits()
+                self._logits[index] += [rows.cpu() for rows in runs]
         has_ended = all(request.is_finished for request in self.requests)
         if self.is_finished or not (self._streams or has_ended):
             return
@@ -85,6 +93,7 @@ class Job:
         else:
             return None
         has_logprobs = request.sampling_params.logprobs is not None
+        logits = self._logits.pop(index, None)
         return CompletionOutput(
             index=index,
             text="".join(pieces[num_pieces:]),
@@ -94,6 +103,7 @@ class Job:
             finish_reason=request.finish_reason,
             stop_reason=request.stop_reason,
             error=request.error,
+            generation_logits=torch.cat(logits) if logits else None,
         )
 
     def _wrap(self, outputs: list[CompletionOutput], finished: bool) -> RequestOutput:

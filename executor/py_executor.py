@@ -112,6 +112,7 @@ class PyExecutor:
         for name, token_ids in (
             ("the prompt", request.tokens),
             ("stop_token_ids", params.stop_token_ids),
+            ("end_id", params.own_end_ids),
             ("allowed_token_ids", params.allowed_token_ids),
             ("logit_bias", params.logit_bias),
             ("prediction", request.prediction_ids),

@@ -132,4 +132,4 @@ def _build(
     with explain_full_memory(options.device, "the KV cache", "lower kv_cache_tokens"):
         caches = allocate_pages(model, kv_width, num_pages, dtype, options)
         decoder = Decoder(model, weights, caches, backend, options.communicator, max_seq_len)
-    return NativeEngine(decoder, packer.nbytes, options.quantization)
+    return NativeEngine(decoder, packer.nbytes, options)

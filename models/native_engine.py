@@ -13,8 +13,8 @@ from specstep.models.batching import Span, flatten_spans, group_spans
 from specstep.models.decoder import Decoder
 from specstep.models.feed_checks import check_feeds, drafts_on_device
 from specstep.models.graphs import fastest_forward
+from specstep.models.options import EngineOptions
 from specstep.models.paged_cache import PagedCache
-from specstep.ops.backend import Quantization
 
 # Enough rows to keep the arithmetic busy; more would only add activations.
 _MAX_CPU_ROWS = 512
@@ -35,13 +35,14 @@ class NativeEngine:
         embed, output_layer: The model's own, for a head to borrow. The second applies no norm.
         cache_tokens: The cache's capacity.
         max_rows: A pass with more rows than this runs in parts.
+        cuda_graphs: See `EngineOptions`.
         run_decoder: `decoder.forward`, or its CUDA graphs.
         stored_format: The format's name, if the weights were stored quantised.
     """
 
     stored_format: str | None = None
 
-    def __init__(self, decoder: Decoder, weight_bytes: int, quantization: Quantization) -> None:
+    def __init__(self, decoder: Decoder, weight_bytes: int, options: EngineOptions) -> None:
         num_pages, page_size = len(decoder.caches[0].keys), decoder.caches[0].page_size
         self.decoder = decoder
         self.cache = PagedCache(num_pages, page_size)
@@ -50,7 +51,7 @@ class NativeEngine:
         self.device = decoder.backend.device
         self.kernels = decoder.backend.name
         self.weight_bytes = weight_bytes
-        self.quantization = quantization
+        self.quantization, self.cuda_graphs = options.quantization, options.cuda_graphs
         self.hidden_size, self.num_layers = decoder.weights.head.num_inputs, len(decoder.caches)
         self.embed, self.output_layer = (
             decoder.weights.embedding.look_up,
@@ -63,7 +64,7 @@ class NativeEngine:
         self.has_spare_rows = self.device.type == "cpu"
         self.runs_side_drafts = True
         self._branched: dict[int, Feed] = {}
-        self.run_decoder = fastest_forward(decoder)
+        self.run_decoder = fastest_forward(decoder) if self.cuda_graphs else decoder.forward
 
     @property
     def cache_usage(self) -> float:

@@ -27,6 +27,7 @@ class EngineOptions:
         page_size: Tokens in a page of the cache.
         communicator: The ranks that the model is split over.
         backend: `"auto"` is the native decoder where it covers the model, else transformers.
+        cuda_graphs: Whether a GPU may replay its work as graphs.
         progress: Called with the steps done and their total while the weights load.
     """
 
@@ -40,6 +41,7 @@ class EngineOptions:
     page_size: int = 16
     communicator: Communicator = field(default_factory=SingleRank)
     backend: Literal["auto", "native", "transformers"] = "auto"
+    cuda_graphs: bool = True
     progress: Callable[[int, int], None] | None = None
 
     def __post_init__(self) -> None:

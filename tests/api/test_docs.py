@@ -23,6 +23,14 @@ def test_a_pages_examples_run(page, pair):
     assert result.outputs[0].token_ids == plain.outputs[0].token_ids != []
 
 
+def test_the_tensorrt_llm_script_streams_what_it_generates(pair, capsys):
+    result = run_examples("docs/tensorrt-llm.md", pair.target, pair.draft, slice(1))["result"]
+    [output] = result.outputs
+    assert output.generation_logits.argmax(1).tolist() == output.token_ids
+    assert len(output.token_ids) == 32 and result.speculation.accepted
+    assert capsys.readouterr().out.endswith(f"])\n{output.text}")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())

@@ -38,7 +38,7 @@ def test_a_draft_with_another_tokenizer_speaks_the_targets_ids(tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"draft_len": 3}, TypeError, "takes no draft_len"),
+        ({"draft_len": 3}, TypeError, "has no argument 'draft_len'"),
         ({"tensor_parallel_size": 2}, ValueError, "needs mpirun"),
         ({"draft_for": "a model"}, ValueError, "draft_for must be a target"),
         ({"draft_for": object(), "tensor_parallel_size": 1}, ValueError, "only one of"),

@@ -15,7 +15,7 @@ from specstep import (
     ScheduledRequests,
 )
 from specstep.settings import Settings
-from specstep.speculative_config import apply_configs
+from specstep.speculative_config import apply_speculative_config
 from support.checkpoints import table_checkpoint
 from support.engines import counting_table
 from support.heads import HEADS
@@ -84,7 +84,7 @@ def theirs(kind, **fields):
     ],
 )
 def test_a_heads_config_becomes_settings(config, expected):
-    assert apply_configs(Settings(model="m"), config, None) == Settings(model="m", **expected)
+    assert apply_speculative_config(Settings(model="m"), config) == Settings(model="m", **expected)
 
 
 @pytest.mark.parametrize(
