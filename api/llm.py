@@ -59,7 +59,9 @@ class LLM:
         draft_quantization: `"auto"` makes the draft as cheap as pays on the device; `None` leaves
             it as stored.
         tensor_parallel_size: The number of ranks that the target is split over. Under `mpirun`
-            it is all of them unless it is 1; otherwise a number above 1 starts the other ranks.
+            or `torchrun` it is all of them unless it is 1; otherwise it starts the other ranks.
+        communicator: A `torch.distributed` group or an mpi4py communicator to split the target
+            over instead. All its ranks make the same calls, and it is left as it is.
         strict_ranks: Ranks that disagree raise `RankError`, instead of adopting rank 0's values.
         random_seed: Seeds the requests that have no seed. With one, a script repeats exactly.
         device: `"auto"` is a GPU if there is one.
@@ -102,6 +104,7 @@ class LLM:
         quantization: Literal["int8", "int4"] | None = None,
         draft_quantization: Literal["auto", "int8", "int4"] | None = "auto",
         tensor_parallel_size: int | None = None,
+        communicator: Any = None,
         strict_ranks: bool = False,
         random_seed: int | None = None,
         device: str | torch.device = "auto",
@@ -126,7 +129,7 @@ class LLM:
         settings = Settings(**{f.name: given[f.name] for f in fields(Settings) if f.name in given})
         settings = apply_speculative_config(settings, speculative_config)
         settings = apply_runtime_configs(settings, kv_cache_config, cuda_graph_config)
-        engine = start(settings)
+        engine = start(settings, communicator)
         self._checkpoint, self._max_seq_len = engine.checkpoint, engine.limits.max_seq_len
         self._engine: Engine | None = engine
         self._chat: ChatEncoder | None = None

@@ -18,14 +18,15 @@ from specstep.drafter import Drafter
 from specstep.executor.engine import Engine
 from specstep.executor.lockstep import LockstepEngine
 from specstep.ranks.agreement import require_same
-from specstep.ranks.communicator import SingleRank, as_communicator
+from specstep.ranks.communicator import SingleRank, as_communicator, join
 from specstep.ranks.group import RankGroup
-from specstep.ranks.launch import launched_size, refuse_copies
+from specstep.ranks.launch import launched_size, launcher, refuse_copies
 from specstep.ranks.launcher import start_ranks
 from specstep.ranks.mpi_world import join_world
 from specstep.ranks.placement import agree_on_cpu_path, choose_device, divide_cores
 from specstep.ranks.routes import choose_route
 from specstep.ranks.shipping import pack
+from specstep.ranks.torch_world import join_torchrun
 from specstep.settings import Settings
 
 # Hosts may keep a model in different places, so models are compared by content instead.
@@ -37,14 +38,19 @@ _ENGINE_OPTIONS = (
 )
 
 
-def start(settings: Settings) -> Engine:
-    """Works alone, joins `mpirun`'s ranks or starts others, and loads the models."""
-    size = _count_ranks(settings)
+def start(settings: Settings, communicator: Any = None) -> Engine:
+    """Works alone, joins a group's or a launcher's ranks or starts others, and loads the models."""
+    if communicator is not None:
+        if settings.tensor_parallel_size is not None:
+            raise ValueError("give only one of communicator and tensor_parallel_size")
+        if isinstance(ranks := join(communicator), RankGroup):
+            return start_in_group(settings, ranks)
+    size = _count_ranks(settings) if communicator is None else 1
     if size == 1:
         checkpoint, executor = assemble(settings, SingleRank())
         return Engine(executor, checkpoint, settings.enable_prefix_caching)
     if launched_size() > 1:
-        return start_in_group(settings, join_world())
+        return start_in_group(settings, _join_launched())
     follow = partial(_follow, dataclasses.replace(settings, progress=None))
     group = start_ranks(pack("an argument of LLM", follow), size)
     return start_in_group(settings, group, has_followers=True)
@@ -67,13 +73,15 @@ def load_engine(
 ) -> Any:
     """Loads the engine that `LLM` would use, for a loop of your own.
 
-    Under `mpirun` the model is split over all ranks, which must then make the same calls on it.
+    Under `mpirun` or `torchrun` the model is split over all ranks, which must then make the same
+    calls on it.
 
     Args:
         model: A hub name, a folder, or a transformers model. A draft may be a head, or `"mtp"`.
         draft_for: The target's engine, if this is its draft. It then speaks the target's token
             ids, joins its ranks, is on its device, and by default is as cheap as pays there.
-        communicator: An mpi4py communicator to split the model over, instead of all ranks.
+        communicator: A `torch.distributed` group or an mpi4py communicator to split the model
+            over, instead of all ranks.
         **options: `tokenizer`, `quantization`, `tensor_parallel_size`, `device`, `max_seq_len`,
             `max_batch_size`, `kv_cache_tokens`, `backend`, `revision`, `trust_remote_code`,
             `progress` and `draft_layers`, as for `LLM`.
@@ -99,9 +107,11 @@ def load_engine(
     if draft_for is not None or communicator is not None:
         ranks = draft_for.communicator if communicator is None else as_communicator(communicator)
     elif (size := _count_ranks(settings)) > launched_size():
-        raise ValueError(f"tensor_parallel_size={size} needs mpirun: each rank runs your loop")
+        raise ValueError(
+            f"tensor_parallel_size={size} needs mpirun or torchrun: each rank runs your loop"
+        )
     else:
-        ranks = SingleRank() if size == 1 else join_world()
+        ranks = SingleRank() if size == 1 else _join_launched()
     loading = (
         _loading_in(ranks, settings) if isinstance(ranks, RankGroup) else nullcontext(settings)
     )
@@ -115,8 +125,14 @@ def _count_ranks(settings: Settings) -> int:
     refuse_copies(settings.tensor_parallel_size)
     size = settings.tensor_parallel_size or launched_size()
     if 1 not in (size, launched_size()) and size != launched_size():
-        raise ValueError(f"tensor_parallel_size is {size}, but mpirun has {launched_size()} ranks")
+        raise ValueError(
+            f"tensor_parallel_size is {size}, but {launcher()} has {launched_size()} ranks"
+        )
     return size
+
+
+def _join_launched() -> RankGroup:
+    return join_torchrun() if launcher() == "torchrun" else join_world()
 
 
 def _follow(settings: Settings, group: RankGroup) -> None:

@@ -104,15 +104,34 @@ class _Completed(Communicator):
 
 
 def as_communicator(value: Any) -> Communicator:
-    """Accepts a `Communicator`, `None` for one rank, or an mpi4py communicator, which it copies."""
-    if hasattr(value, "all_gather"):
-        is_complete = hasattr(value, "can_capture") and hasattr(value, "wait_for_device")
-        return value if is_complete else _Completed(value)
-    if value is not None and not hasattr(value, "Idup"):
-        raise bad_value("communicator", value, "an mpi4py communicator or a Communicator")
-    if value is None or value.Get_size() == 1:
+    """Accepts a `Communicator`, `None` for one rank, or a group for `join`."""
+    if value is None:
         return SingleRank()
-    return join_mpi(value)
+    if _is_torch_group(value) or not hasattr(value, "all_gather"):
+        return join(value)
+    is_complete = hasattr(value, "can_capture") and hasattr(value, "wait_for_device")
+    return value if is_complete else _Completed(value)
+
+
+def join(group: Any) -> Communicator:
+    """Links the ranks of a `torch.distributed` group or an mpi4py communicator, which all call it.
+
+    The group itself is left as it is, and may be used or destroyed meanwhile.
+    """
+    if _is_torch_group(group):
+        from specstep.ranks.torch_world import join_store
+
+        if group.size() == 1:
+            return SingleRank()
+        return join_store(group.get_group_store(), group.rank(), group.size())
+    if not hasattr(group, "Idup"):  # For a rank outside the group, `new_group` returns a number.
+        kinds = "a torch.distributed group that this rank is in, or an mpi4py communicator"
+        raise bad_value("communicator", group, kinds)
+    return SingleRank() if group.Get_size() == 1 else join_mpi(group)
+
+
+def _is_torch_group(value: Any) -> bool:
+    return hasattr(value, "get_group_store")
 
 
 def join_mpi(comm: Any) -> Any:

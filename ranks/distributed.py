@@ -16,8 +16,8 @@ from torch.nn import functional
 
 from specstep.core.errors import RankError
 from specstep.ranks.group import RankGroup
+from specstep.ranks.meeting import listen
 
-_LOOPBACK = "127.0.0.1"
 _NCCL_VARIABLES = {
     # By default torch's watchdog aborts the process when a rank is lost. With these it aborts only
     # the communicator, so the device goes on and the ranks' next exchange raises.
@@ -43,7 +43,7 @@ class DistributedColumns:
     def __init__(self, group: RankGroup, backend: str, device: torch.device) -> None:
         is_one_host = len(set(group.all_gather(socket.gethostname()))) == 1
         timeout = timedelta(seconds=group.timeout)
-        store = _meet(group, _LOOPBACK if is_one_host else None, timeout)
+        store = _share_store(group, is_one_host, timeout)
         variables = dict(_NCCL_VARIABLES) if backend == "nccl" else {}
         if is_one_host and (loopback := _loopback_interface()):
             name = f"{backend.upper()}_SOCKET_IFNAME"
@@ -98,11 +98,11 @@ class DistributedColumns:
         aborting.join(_ABORT_SECONDS)
 
 
-def _meet(group: RankGroup, address: str | None, timeout: timedelta) -> Any:
-    """Opens a store on a free port of rank 0, at `address` or else on all its interfaces."""
-    store, host, port = None, address or socket.gethostname(), 0
+def _share_store(group: RankGroup, is_one_host: bool, timeout: timedelta) -> Any:
+    """Opens a store on a free port of rank 0."""
+    store, host, port = None, "", 0
     if group.rank == 0:
-        listener = socket.create_server((address or "", 0))
+        listener, host = listen(is_one_host)
         port = listener.getsockname()[1]
         store = dist.TCPStore(
             host,

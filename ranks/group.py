@@ -141,7 +141,7 @@ class RankGroup:
             return
         self._is_closed = True
         if error is not None and self.failure is None:
-            self.failure = RankError(_describe_failure(self.rank, error))
+            self.failure = RankError(describe_failure(self.rank, error))
         is_orderly = self.failure is None or isinstance(self.failure, RankLeftError)
         self._link.close("" if is_orderly else str(self.failure))
         self.carry_columns = self.gather_over_link
@@ -219,7 +219,8 @@ class RankGroup:
         raise type(self.failure)(*self.failure.args)
 
 
-def _describe_failure(rank: int, error: BaseException) -> str:
+def describe_failure(rank: int, error: BaseException) -> str:
+    """Words a rank's error for the others."""
     if isinstance(error, RankError):
         return str(error)
     words = " ".join(str(error).split()).encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""This process's place under `mpirun`, from the environment. It imports neither torch nor MPI."""
+"""This process's place under a launcher, from the environment. It imports neither torch nor MPI."""
 
 import contextlib
 import os
@@ -15,23 +15,37 @@ _VARIABLES = (
     ("PMI_RANK", "PMI_SIZE"),
     ("PMIX_RANK", "SLURM_STEP_NUM_TASKS"),
 )
-# The same for launchers that start copies without MPI, so that these cannot join each other.
+# `torchrun` may itself run under one of those, and scripts set its other variables by hand too.
+_TORCHRUN_MARK, _TORCHRUN_VARIABLES = "TORCHELASTIC_RUN_ID", (("RANK", "WORLD_SIZE"),)
+# The same for launchers whose copies may have no way to find each other.
 _COPY_VARIABLES = {
-    "torchrun": ("LOCAL_RANK", "WORLD_SIZE"),
+    "a launcher that sets LOCAL_RANK": ("LOCAL_RANK", "WORLD_SIZE"),
     "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 }
 # How much later than another rank 0 may come to the same error.
 _LAG_SECONDS = 3
 
 
+def launcher() -> str | None:
+    """Returns `"torchrun"`, `"mpirun"` for any launcher with MPI, or `None`."""
+    if _TORCHRUN_MARK in os.environ:
+        return "torchrun"
+    return "mpirun" if _place(_VARIABLES) else None
+
+
+def ignore_torchrun() -> None:
+    """Has this process, and any that it starts, act as if `torchrun` had not started it."""
+    os.environ.pop(_TORCHRUN_MARK, None)
+
+
 def launched_rank() -> int:
     """Returns this process's rank; 0 without a launcher."""
-    return (_place(_VARIABLES) or (0, 1))[0]
+    return _launched_place()[0]
 
 
 def launched_size() -> int:
     """Counts the processes that the launcher started; 1 without a launcher."""
-    return (_place(_VARIABLES) or (0, 1))[1]
+    return _launched_place()[1]
 
 
 def refuse_copies(tensor_parallel_size: int | None) -> None:
@@ -39,24 +53,24 @@ def refuse_copies(tensor_parallel_size: int | None) -> None:
 
     A size of 1 says that each is meant to work alone.
     """
-    if tensor_parallel_size == 1 or _place(_VARIABLES):
+    if tensor_parallel_size == 1 or launcher():
         return
-    for launcher, names in _COPY_VARIABLES.items():
+    for starter, names in _COPY_VARIABLES.items():
         _, size = _place([names]) or (0, 1)
         if size > 1:
             raise RankError(
-                f"{launcher} has started {size} copies without MPI, and each would do the whole "
-                f"job. To split one model, use mpirun -n {size}, srun --mpi=pmix, or one process "
-                f"with tensor_parallel_size={size}. To let each copy work alone, set "
-                "tensor_parallel_size=1"
+                f"{starter} has started {size} copies, and each would do the whole job. To split "
+                "one model, use torchrun, mpirun or srun --mpi=pmix, pass a torch.distributed "
+                f"group as the communicator, or run one process with tensor_parallel_size={size}. "
+                "To let each copy work alone, set tensor_parallel_size=1"
             )
 
 
 def leaves_error_to_rank_0() -> bool:
     """Says whether this rank should fail in silence, because rank 0 reports the cause.
 
-    Once MPI has started, rank 0 is told of every failure. Before that, it most likely meets the
-    same error and ends the job, so this call gives it the time to.
+    Once MPI has started, rank 0 is told of every failure. Otherwise it most likely meets the
+    same error, or is told of it, and ends the job, so this call gives it the time to.
     """
     if launched_rank() == 0:
         return False
@@ -71,7 +85,7 @@ def end_unstarted_job(status: int) -> None:
 
     MPICH's `mpirun` overlooks such an exit, and the others would wait for this rank in `MPI_Init`.
     """
-    if launched_size() == 1 or _has_started_mpi():
+    if launcher() != "mpirun" or launched_size() == 1 or _has_started_mpi():
         return
     with contextlib.suppress(KeyError, OSError, ValueError):  # Other launchers notice themselves.
         descriptor = int(os.environ["PMI_FD"])
@@ -91,6 +105,10 @@ def let_output_out() -> None:
 def _has_started_mpi() -> bool:
     mpi = sys.modules.get("mpi4py.MPI")
     return bool(mpi and mpi.Is_initialized())
+
+
+def _launched_place() -> tuple[int, int]:
+    return _place(_TORCHRUN_VARIABLES if _TORCHRUN_MARK in os.environ else _VARIABLES) or (0, 1)
 
 
 def _place(variables: Iterable[tuple[str, str]]) -> tuple[int, int] | None:

@@ -8,6 +8,8 @@ from specstep.core.validation import bad_value
 
 TIMEOUT_VARIABLE = "SPECSTEP_RANK_TIMEOUT"
 DEFAULT_TIMEOUT = 30.0
+# No heartbeat can be heard before the ranks have met, and a script may have much to do before then.
+START_TIMEOUTS = 10
 
 
 class Kind(IntEnum):

@@ -9,18 +9,16 @@ from typing import Any
 from specstep.core.errors import RankError
 from specstep.ranks.communicator import join_mpi
 from specstep.ranks.group import RankGroup
-from specstep.ranks.launch import end_unstarted_job, launched_size
-from specstep.ranks.link import default_timeout
+from specstep.ranks.launch import end_unstarted_job, launched_size, launcher
+from specstep.ranks.link import START_TIMEOUTS, default_timeout
 
-# No heartbeat can be heard before MPI has started, and a script may have much to do before then.
-_START_TIMEOUTS = 10
 _OPEN_MPI_LIBRARY = "libmpi.so.40"
 
 
 def join_world() -> RankGroup:
     """Makes a group of all the launcher's ranks, which ends when dropped. All make this call."""
     timeout = default_timeout()
-    comm = _wait_for_every_rank_to_start_mpi(_START_TIMEOUTS * timeout).COMM_WORLD
+    comm = _wait_for_every_rank_to_start_mpi(START_TIMEOUTS * timeout).COMM_WORLD
     if comm.Get_size() != launched_size():
         raise RankError(
             f"mpirun started {launched_size()} ranks, but MPI sees {comm.Get_size()}: mpi4py has "
@@ -49,7 +47,7 @@ def _wait_for_every_rank_to_start_mpi(seconds: float) -> Any:
 def _end_job_after_uncaught_error(pid: int = os.getpid()) -> None:
     """Keeps the others from waiting for a rank whose script failed before it made an `LLM`."""
     error = getattr(sys, "last_value", None)
-    if error is None or launched_size() == 1 or os.getpid() != pid:
+    if error is None or launcher() != "mpirun" or launched_size() == 1 or os.getpid() != pid:
         return
     end_unstarted_job(1)
     mpi = sys.modules.get("mpi4py.MPI")

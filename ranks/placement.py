@@ -35,13 +35,18 @@ def divide_cores(group: RankGroup) -> None:
 
 
 def choose_device(wanted: torch.device, group: RankGroup) -> torch.device:
-    """Deals a host's GPUs out to its ranks in turn, unless `wanted` names one."""
-    hosts = group.all_gather(socket.gethostname())
+    """Deals a host's GPUs out in turn, unless `wanted` names one or each rank has set its own."""
+    host, current = (
+        socket.gethostname(),
+        torch.cuda.current_device() if wanted.type == "cuda" else 0,
+    )
+    places = group.all_gather((host, current))
     if wanted.type != "cuda":
         return wanted
     if wanted.index is None:
-        local_rank = hosts[: group.rank].count(hosts[group.rank])
-        wanted = torch.device("cuda", local_rank % torch.cuda.device_count())
+        gpus = {rank: gpu for rank, (other, gpu) in enumerate(places) if other == host}
+        turn = list(gpus).index(group.rank) % torch.cuda.device_count()
+        wanted = torch.device("cuda", current if len(set(gpus.values())) == len(gpus) else turn)
     torch.cuda.set_device(wanted)
     return wanted
 

@@ -23,5 +23,5 @@ def describe_unsendable(what: str, error: Exception) -> str:
     """Words a failure to pickle or unpickle."""
     return (
         f"{what} cannot be sent to the other ranks ({type(error).__name__}: {error}); "
-        "under mpirun every rank makes its own"
+        "under mpirun or torchrun every rank makes its own"
     )

@@ -1,4 +1,4 @@
-"""The link between a process and the ranks that it has started itself."""
+"""The link between ranks that have a socket for each other."""
 
 import select
 import socket
@@ -59,7 +59,7 @@ class _Channel:
 
 
 class SocketLink:
-    """A `Link` over socket pairs, which no other process can reach. It needs no MPI.
+    """A `Link` over connected sockets. It needs no MPI.
 
     Args:
         rank: This process's number.
@@ -110,7 +110,7 @@ class SocketLink:
         poller.poll(seconds * 1000)
 
     def abandon(self, cause: str) -> None:
-        """Does nothing: the process that started the ranks ends them when its group closes."""
+        """Does nothing: whatever started the ranks ends them once this one has failed."""
 
     def close(self, cause: str) -> None:
         """See `Link.close`."""

@@ -49,9 +49,10 @@ class TorchSampler:
 
     Args:
         args: Its settings.
-        communicator: The ranks that run this sampler in lockstep: an mpi4py communicator, or an
-            object with specstep's `Communicator` calls. Making the sampler and every step are
-            then collective calls, in which the ranks compare results and adopt rank 0's.
+        communicator: The ranks that run this sampler in lockstep: a `torch.distributed` group, an
+            mpi4py communicator, or an object with specstep's `Communicator` calls. Making the
+            sampler and every step are then collective calls, in which the ranks compare results
+            and adopt rank 0's.
         strict_ranks: Raises `RankError` instead when the ranks disagree.
 
     Attributes:

@@ -15,7 +15,7 @@ from typer import BadParameter, Option
 from specstep.apps.files.line_options import params_from_json
 from specstep.core.option import Option as Declared
 from specstep.core.sampling_params import OPTIONS, SamplingParams, offered_in
-from specstep.ranks.launch import refuse_copies
+from specstep.ranks.launch import ignore_torchrun, refuse_copies
 
 if TYPE_CHECKING:
     from specstep import LLM
@@ -126,6 +126,8 @@ def expand_groups(command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
     def run(**values: Any) -> Any:
         refuse_copies(values.get("tensor_parallel_size"))  # Before any file or port is opened.
+        if values.get("tensor_parallel_size") == 1:  # Each copy has its own files and output.
+            ignore_torchrun()
         for name, group in groups.items():
             values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
         return command(**values)

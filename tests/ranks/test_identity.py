@@ -79,7 +79,7 @@ def test_every_difference_counts_and_the_process_does_not():
 @pytest.mark.parametrize(
     ("launcher", "variables"),
     [
-        ("torchrun", {"LOCAL_RANK": "0", "WORLD_SIZE": "2"}),
+        ("LOCAL_RANK", {"LOCAL_RANK": "0", "WORLD_SIZE": "2"}),
         ("srun", {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}),
     ],
 )

@@ -18,7 +18,7 @@ HOST = "127.0.0.1"
 
 _START_SECONDS = 600
 # A child that kept a launcher's variables would take itself for one of its ranks.
-_LAUNCHER_PREFIXES = ("OMPI_", "PMI_", "PMIX_")
+_LAUNCHER_PREFIXES = ("OMPI_", "PMI_", "PMIX_", "TORCHELASTIC_")
 _LOG_LINES = 3
 
 
