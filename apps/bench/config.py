@@ -3,12 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-STORED, INT8 = "stored", "int8"
+STORED, INT8, INT4 = PRECISIONS = "stored", "int8", "int4"
+"""What specstep makes of the model. Any other precision is the name of a shared GGUF file."""
 MODES: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0.0},
     "sampled": {"temperature": 0.8, "top_p": 0.95},
 }
-ENGINES = ("plain", "speculative", "transformers", "llama-plain", "llama-draft", "llama-ngram")
+ENGINES: tuple[str, ...] = (
+    "plain",
+    "speculative",
+    "transformers",
+    "llama-plain",
+    "llama-draft",
+    "llama-ngram",
+)
+ENGINES += ("openvino-plain", "openvino-draft")
 PLAIN = "specstep plain"
 
 
@@ -32,6 +41,30 @@ class LlamaConfig:
     ngram_settings: list[tuple[int, int]]
     flags: list[str] = field(default_factory=list)
 
+    @property
+    def shared(self) -> dict[str, str]:
+        """The files that specstep runs too, by precision."""
+        return {name: paths[0] for name, paths in self.ggufs.items() if name not in PRECISIONS}
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenVinoConfig:
+    """The OpenVINO GenAI peer. A short sweep picks among the candidates.
+
+    Attributes:
+        python: The path of an interpreter that has `openvino_genai`.
+        models: The exported target's folder, by precision.
+        draft: The exported draft's.
+        draft_lengths: The candidates.
+        properties: Those for the CPU plugin's properties, each a JSON object.
+    """
+
+    python: str
+    models: dict[str, str]
+    draft: str | None
+    draft_lengths: list[int]
+    properties: list[str]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
@@ -47,6 +80,7 @@ class Config:
         reuses_prefill: Lets a process skip the prefill that comes before a repeat's first token.
         transformers_dtypes: The candidates.
         llama: `None` without that peer.
+        openvino: Likewise.
     """
 
     llm: dict[str, Any]
@@ -58,6 +92,12 @@ class Config:
     reuses_prefill: bool
     transformers_dtypes: list[str]
     llama: LlamaConfig | None
+    openvino: OpenVinoConfig | None = None
+
+    @property
+    def shared_ggufs(self) -> dict[str, str]:
+        """See `LlamaConfig.shared`."""
+        return self.llama.shared if self.llama else {}
 
     @property
     def turns(self) -> int:

@@ -58,7 +58,7 @@ class Totals:
 
     def most(self, name: str) -> float:
         """Returns a field's highest value."""
-        return max(timing[name] for timing in self._timings)
+        return max(timing.get(name, 0) for timing in self._timings)
 
     @property
     def decode_speed(self) -> float | None:

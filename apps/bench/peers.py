@@ -2,17 +2,21 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from specstep.apps.bench.config import STORED, LlamaConfig
 from specstep.apps.bench.engines.base import EngineSpec, Work
 from specstep.apps.bench.engines.hugging_face import TransformersSpec
 from specstep.apps.bench.engines.llama_cpp import LlamaSpec, speculation_flags
+from specstep.apps.bench.engines.open_vino import OpenVinoSpec
 from specstep.apps.bench.figures import Record, Tables, Totals, group
 from specstep.apps.bench.prompts import one_for_each_task, shortest
 from specstep.apps.bench.run import Case, Run
 
 LLAMA_PLAIN, LLAMA_DRAFT, LLAMA_NGRAM = "llama.cpp plain", "llama.cpp draft", "llama.cpp n-gram"
+OPENVINO_PLAIN, OPENVINO_DRAFT = "OpenVINO plain", "OpenVINO draft"
+NAMES = ("llama.cpp", "OpenVINO")
+"""How the names of each peer's forms start."""
 
 # Room in a llama.cpp slot for drafts beyond the last token.
 _SPARE_TOKENS = 64
@@ -20,18 +24,32 @@ _TRANSFORMERS_TOKENS = 8
 # What a sweep keeps of each end of its long prompt, since every setting must prefill it.
 _END_TOKENS = 96
 
+Spec = TypeVar("Spec", bound=EngineSpec, covariant=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Form(Generic[Spec]):
+    """An engine, and the `Work.options` that go with it."""
+
+    spec: Spec
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def arm(self, work: Work) -> tuple[Spec, Work]:
+        """Pairs the engine with the work, under its options."""
+        return self.spec, dataclasses.replace(work, options=self.options)
+
 
 def llama_files(run: Run, precision: str, num_tokens: int) -> dict[str, LlamaSpec]:
     """Returns a plain server with room for `num_tokens` for each of the user's files."""
     llama = run.config.llama
     if llama is None or not any(name.startswith("llama") for name in run.selection.engines):
         return {}
-    if not llama.ggufs[precision]:
+    if not (paths := llama.ggufs.get(precision, [])):
         run.say(f"llama.cpp is left out: no GGUF file was given for the {precision} weights")
     context = num_tokens + _SPARE_TOKENS
     return {
         path: LlamaSpec(server=llama.server, gguf=path, context=context, flags=(*llama.flags,))
-        for path in llama.ggufs[precision]
+        for path in paths
     }
 
 
@@ -48,6 +66,42 @@ def llama_engines(run: Run, precision: str) -> dict[str, LlamaSpec]:
     if "llama-ngram" in wanted:
         engines[LLAMA_NGRAM] = _with_ngrams(run, llama, precision, plain)
     return engines
+
+
+def openvino_plain(run: Run, precision: str) -> dict[str, OpenVinoSpec]:
+    """Returns a plain pipeline for each candidate of the properties."""
+    peer = run.config.openvino
+    if peer is None or not any(name.startswith("openvino") for name in run.selection.engines):
+        return {}
+    if precision not in peer.models:
+        run.say(f"OpenVINO is left out: no export was given for the {precision} weights")
+        return {}
+    return {
+        each: OpenVinoSpec(python=peer.python, model=peer.models[precision], properties=each)
+        for each in peer.properties
+    }
+
+
+def openvino_engines(run: Run, precision: str) -> dict[str, Form[OpenVinoSpec]]:
+    """Returns the selected forms of OpenVINO by name."""
+    peer, wanted, forms = run.config.openvino, run.selection.engines, {}
+    if not (peer and (plain := openvino_plain(run, precision))):
+        return {}
+    if "openvino-plain" in wanted:
+        best = _choose(run, precision, OPENVINO_PLAIN, plain, _sweep(run, 1, 24))
+        forms[OPENVINO_PLAIN] = Form(plain[best])
+    if "openvino-draft" in wanted and peer.draft:
+        # A pass of several rows may favour other properties than a pass of one.
+        drafting = {
+            f"{length} drafts, {name}": Form(
+                dataclasses.replace(spec, draft=peer.draft), {"num_assistant_tokens": length}
+            )
+            for name, spec in plain.items()
+            for length in peer.draft_lengths
+        }
+        best = _choose(run, precision, OPENVINO_DRAFT, drafting, _short_sweep(run))
+        forms[OPENVINO_DRAFT] = drafting[best]
+    return forms
 
 
 def transformers_engine(run: Run) -> TransformersSpec:
@@ -83,9 +137,13 @@ def _sweep(run: Run, num_prompts: int, max_tokens: int, speculates: bool = True)
     }
 
 
+def _short_sweep(run: Run) -> dict[str, Work]:
+    return _sweep(run, 1, 40) if run.config.quick else _sweep(run, 2, 64)
+
+
 def _speculation_sweep(run: Run) -> dict[str, Work]:
     """Returns short prompts and the ends of a long one, which gives n-grams something to copy."""
-    works = _sweep(run, 1, 40) if run.config.quick else _sweep(run, 2, 64)
+    works = _short_sweep(run)
     longest = max(one_for_each_task(run.prompts), key=lambda prompt: prompt.length)
     tokens = run.encode(longest)
     del tokens[_END_TOKENS:-_END_TOKENS]
@@ -118,14 +176,20 @@ def _speculating(plain: LlamaSpec, **kinds: Any) -> LlamaSpec:
 
 
 def _choose(
-    run: Run, precision: str, engine: str, specs: Mapping[str, EngineSpec], works: dict[str, Work]
+    run: Run,
+    precision: str,
+    engine: str,
+    specs: Mapping[str, EngineSpec | Form[EngineSpec]],
+    works: dict[str, Work],
 ) -> str:
     """Returns the name of the fastest setting."""
     labels = {"precision": precision, "engine": engine}
 
     def speed(setting: str) -> float:
         own = {"suite": "tuning", **labels, "setting": setting}
-        run.time([Case(own | {"prompt": key}, specs[setting], works[key]) for key in works])
+        given = specs[setting]
+        form = given if isinstance(given, Form) else Form(given)
+        run.time([Case(own | {"prompt": key}, *form.arm(works[key])) for key in works])
         return Totals.of(run.results.select(**own)).decode_speed or 0.0
 
     if len(specs) == 1:

@@ -10,7 +10,7 @@ from specstep.apps.bench.figures import Row, Tables, group
 from specstep.apps.bench.suites.decode import SPECULATIVE
 from specstep.apps.bench.suites.decode_tables import LIMITS, SPEEDS, SUBSETS
 
-_PRECISIONS = {"stored": "Weights as stored", "int8": "8-bit weights"}
+_PRECISIONS = {"stored": "Weights as stored", "int8": "8-bit weights", "int4": "4-bit weights"}
 
 
 def draw(tables: Tables, title: str, path: Path) -> None:
@@ -28,7 +28,8 @@ def draw(tables: Tables, title: str, path: Path) -> None:
     grid = figure.subplots(len(precisions), len(modes), sharex=True, squeeze=False)
     for (precision, mode), blocks in panels.items():
         axes = grid[precisions.index(precision), modes.index(mode)]
-        axes.set_title(f"{_PRECISIONS[precision]}, {mode}", loc="left", fontsize=10)
+        heading = f"{_PRECISIONS.get(precision, precision)}, {mode}"
+        axes.set_title(heading, loc="left", fontsize=10, parse_math=False)
         _draw_panel(axes, blocks, limits.get(precision))
     figure.suptitle(title, parse_math=False)
     note = " (dotted: the memory bandwidth's limit on plain decoding)" if limits else ""

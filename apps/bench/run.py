@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from specstep.apps.bench.config import INT8, PLAIN, Config, Selection
+from specstep.apps.bench.config import PLAIN, STORED, Config, Selection
 from specstep.apps.bench.engines.base import Engine, EngineSpec, Work
 from specstep.apps.bench.engines.own import OwnSpec
 from specstep.apps.bench.figures import Record, Totals
@@ -112,9 +112,11 @@ class Run:
         """Describes specstep with the first draft, and with changes to `LLM`'s arguments."""
         arguments = self.config.llm | {
             "draft": next(iter(self.config.drafts), None),
-            "quantization": INT8 if precision == INT8 else None,
+            "quantization": None if precision == STORED else precision,
             "enable_prefix_caching": False,
         }
+        if gguf := self.config.shared_ggufs.get(precision):
+            arguments |= {"model": gguf, "quantization": None, "revision": None}
         return OwnSpec(tuple((arguments | changes).items()))
 
     def is_whole_model(self, draft: str) -> bool:

@@ -3,10 +3,8 @@
 import dataclasses
 import hashlib
 import importlib.util
-import shlex
-import shutil
 import signal
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +12,12 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-from specstep.apps.bench.config import ENGINES, INT8, MODES, STORED, Config, LlamaConfig, Selection
+from specstep.apps.bench.config import ENGINES, INT8, MODES, PRECISIONS, STORED, Config, Selection
+from specstep.apps.cli.bench_peers import LlamaFlags, OpenVinoFlags
 from specstep.apps.cli.options import ModelFlags
 from specstep.apps.terminal import say, write
 from specstep.ranks.launch import launched_rank, launched_size
 
-_DRAFT_SWEEP = ["3,0", "5,0.3", "8,0.4", "8,0.6"]
-_NGRAM_SWEEP = ["2,4", "3,7"]
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _FILE: dict[str, Any] = {"exists": True, "dir_okay": False, "resolve_path": True}
 
@@ -36,46 +33,6 @@ class BenchModelFlags(ModelFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LlamaFlags:
-    """The llama.cpp peer."""
-
-    llama_server: Annotated[str | None, Option(help="The path of llama-server.")] = None
-    gguf: Annotated[
-        list[Path] | None, Option(help="Its 16-bit target; of several, the fastest.", **_FILE)
-    ] = None
-    gguf_int8: Annotated[list[Path] | None, Option(help="Its Q8_0 target.", **_FILE)] = None
-    gguf_draft: Annotated[Path | None, Option(help="Its draft.", **_FILE)] = None
-    llama_draft: Annotated[
-        list[str] | None, Option(help="LENGTH,P_MIN to try, in place of the sweep; repeats.")
-    ] = None
-    llama_int8_draft: Annotated[list[str] | None, Option(help="The same for Q8_0.")] = None
-    llama_ngram: Annotated[list[str] | None, Option(help="MATCH,LENGTH to try; repeats.")] = None
-    llama_flags: Annotated[str, Option(help="More flags for llama-server, as one string.")] = ""
-
-    def config(self) -> LlamaConfig | None:
-        """Returns the checked flags, or `None` if they name no peer."""
-        if not (self.gguf or self.gguf_int8):
-            if any(vars(self).values()):
-                raise BadParameter("llama.cpp needs --gguf or --gguf-int8")
-            return None
-        if not (server := shutil.which(self.llama_server or "llama-server")):
-            message = f"{self.llama_server or 'llama-server'} is not a program that can be run"
-            raise BadParameter(message, param_hint="--llama-server")
-        stored = self.llama_draft or _DRAFT_SWEEP
-        return LlamaConfig(
-            server=str(Path(server).absolute()),
-            ggufs={STORED: [*map(str, self.gguf or ())], INT8: [*map(str, self.gguf_int8 or ())]},
-            draft_gguf=str(self.gguf_draft) if self.gguf_draft else None,
-            draft_settings={
-                STORED: _pairs("--llama-draft", stored, float),
-                INT8: _pairs("--llama-int8-draft", self.llama_int8_draft or stored, float),
-            },
-            ngram_settings=_pairs("--llama-ngram", self.llama_ngram or _NGRAM_SWEEP, int),
-            flags=shlex.split(self.llama_flags),
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
 class SelectionFlags:
     """Which measurements to take."""
 
@@ -83,21 +40,30 @@ class SelectionFlags:
         str,
         Option(
             help="Any of decode, prediction, rules, divergence, prefill, batch, worst-case, "
-            "prefix, trees, head, loop, ranks, pairs, server, scaling, sampler, machine and gpu, "
-            "with commas."
+            "busy, prefix, trees, head, loop, ranks, pairs, server, scaling, sampler, machine and "
+            "gpu, with commas."
         ),
     ] = "decode"
     engines: Annotated[str, Option(help="Those to time, with commas.")] = ",".join(ENGINES)
     modes: Annotated[str, Option(help="greedy, sampled or both.")] = ",".join(MODES)
     num_prompts: Annotated[int | None, Option(min=1, help="Tasks take turns up to this.")] = None
     with_int8: Annotated[bool, Option("--with-int8", help="Also time an int8 target.")] = False
+    precisions: Annotated[
+        str | None, Option(help="Any of stored, int8, int4 and the shared GGUF files' names.")
+    ] = None
 
-    def selection(self, quantization: str | None) -> Selection:
-        """Returns the checked flags."""
-        if quantization not in (None, INT8):
-            raise BadParameter("it must be none or int8", param_hint="--quantization")
+    def selection(self, quantization: str | None, shared: Collection[str]) -> Selection:
+        """Returns the checked flags, given the names of the shared GGUF files."""
+        if quantization not in (None, *PRECISIONS[1:]):
+            raise BadParameter("it must be none, int8 or int4", param_hint="--quantization")
+        own = [quantization or STORED]
+        precisions = [*dict.fromkeys([STORED, INT8, *own] if self.with_int8 else own), *shared]
+        if self.precisions is not None:
+            if quantization or self.with_int8:
+                raise BadParameter("--precisions excludes --quantization and --with-int8")
+            precisions = _choices("--precisions", self.precisions, (*PRECISIONS, *shared))
         return Selection(
-            precisions=[STORED, INT8] if self.with_int8 else [quantization or STORED],
+            precisions=precisions,
             modes=_choices("--modes", self.modes, MODES),
             engines=_choices("--engines", self.engines, ENGINES),
             num_prompts=self.num_prompts,
@@ -121,6 +87,7 @@ def bench(
     ] = False,
     transformers_dtypes: Annotated[str, Option(help="The fastest is used.")] = "bfloat16,float32",
     llama: LlamaFlags,
+    vino: OpenVinoFlags,
     output: Annotated[Path | None, Option(help="A JSON file, saved as the run goes.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with an existing output.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace existing files.")] = False,
@@ -135,7 +102,8 @@ def bench(
         raise BadParameter("--output must differ from --prompts and --plot")
     arguments = dataclasses.replace(models, model=models.model or "").arguments()
     drafts = list(dict.fromkeys(arguments.pop("draft") or ()))
-    selection, peer = chosen.selection(arguments.pop("quantization")), llama.config()
+    peer, other_peer = llama.config(), vino.config()
+    selection = chosen.selection(arguments.pop("quantization"), peer.shared if peer else ())
     dtypes = _choices(
         "--transformers-dtypes", transformers_dtypes, ("bfloat16", "float16", "float32")
     )
@@ -169,6 +137,7 @@ def bench(
         reuses_prefill=reuse_prefill,
         transformers_dtypes=dtypes,
         llama=peer,
+        openvino=other_peer,
     )
     results = Results(output, dataclasses.asdict(config), resume=resume, overwrite=overwrite)
     with _ending_on_sigterm(), closing(results):
@@ -233,13 +202,6 @@ def _choices(flag: str, text: str, known: Collection[str]) -> list[str]:
     if unknown := names.difference(known):
         raise BadParameter(f"{min(unknown)!r} is not one of {', '.join(known)}", param_hint=flag)
     return [name for name in known if name in names]
-
-
-def _pairs(flag: str, texts: list[str], second: Callable[[str], Any]) -> list[tuple[int, Any]]:
-    try:
-        return [(int(a), second(b)) for a, _, b in (text.partition(",") for text in texts)]
-    except ValueError:
-        raise BadParameter("it must be two numbers with a comma", param_hint=flag) from None
 
 
 @contextmanager

@@ -167,6 +167,7 @@ def test_divergence_is_small_but_not_nil_and_its_positions_are_bounded(bench, ou
     [record] = saved(output, suite="divergence")
     assert record["value"]["token_ids"] == [list(b"Why"), list(b"1 ")]
     assert record["value"]["positions"] == 5 and 0 < record["value"]["mean KL, nats"] < 0.05
+    assert record["value"]["mean KL, nats"] < record["value"]["others"]["int4"]["mean KL, nats"] < 5
     assert "0.000 " not in result.out
 
 
@@ -181,7 +182,7 @@ def test_divergence_is_also_given_without_first_positions(
     monkeypatch.setattr(divergence, "_POSITIONS_A_PROMPT", length)
     monkeypatch.setattr(divergence, "compare", compare)
     assert bench("--suite", "divergence").status == 0
-    [[row]] = summary(output)["divergence"].values()
+    [[row, _]] = summary(output)["divergence"].values()
     assert (row["mean KL, nats"], row["without first positions"]) == (mean, later)
 
 

@@ -119,7 +119,7 @@ def test_a_worker_is_frozen_when_idle_and_reports_errors_in_one_line(pair):
         with pytest.raises(SpecstepError, match="specstep has ended"):
             worker.run(WORK)
     assert counts(timing) == (4, 9, 8, 2)
-    assert timing.peak_bytes > 1e7
+    assert timing.peak_bytes > timing.base_bytes > 1e7
     assert not child.is_running()
 
 

@@ -33,6 +33,19 @@ def summarize(seconds):
     return {title.split()[0].strip(","): rows for title, rows in tables.items()}
 
 
+@pytest.mark.parametrize(
+    ("ours", "against", "ratio"), [("+ d", "draft", 1.25), ("plain", "plain", 2.5)]
+)
+def test_memory_is_compared_between_processes_with_the_same_models(ours, against, ratio):
+    peaks = {"llama.cpp plain": 1e9, "llama.cpp draft": 2e9, "specstep plain": 3e9}
+    records = [{"kind": "machine", "value": MACHINE}]
+    for engine, peak in (peaks | {f"specstep {ours}": 3e9}).items():
+        records.append(record(engine, "a", 1))
+        records[-1]["value"] |= {"peak_bytes": peak, "base_bytes": 5e8 * (peak == 3e9)}
+    [row] = decode_tables.summarize(records)[decode_tables.MEMORY]
+    assert (row["against"], row["ratio"]) == (f"llama.cpp {against}", ratio)
+
+
 def test_ratios_are_against_the_best_peer_on_shared_prompts():
     tables = summarize(
         {

@@ -17,7 +17,7 @@ class Work:
         speculates: Off, an engine that has a draft decodes plainly.
         ignore_eos: Makes every prompt run to `max_tokens`.
         streams: Off, specstep gives each output whole, as `generate` does.
-        options: More of `SamplingParams`; for specstep only.
+        options: More of specstep's `SamplingParams`, or of OpenVINO's `GenerationConfig`.
     """
 
     prompts: list[list[int]]
@@ -50,6 +50,7 @@ class Timing:
         target_bytes: The target's weights on rank 0.
         cache_bytes: The most KV cache that was in use.
         peak_bytes: The most resident memory that the process has had, loading included.
+        base_bytes: What it had with only Python and torch loaded.
     """
 
     prompt_tokens: int
@@ -67,6 +68,7 @@ class Timing:
     target_bytes: int = 0
     cache_bytes: int = 0
     peak_bytes: int = 0
+    base_bytes: int = 0
 
 
 class Engine(Protocol):

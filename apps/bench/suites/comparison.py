@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator
 
 from specstep.apps.bench.figures import Record, Row, Tables, Totals, group, ratio, tabulate
+from specstep.apps.bench.peers import NAMES
 
 
 def summarize(records: list[Record], figure: str = "decode_speed") -> Tables:
@@ -25,14 +26,15 @@ def summarize(records: list[Record], figure: str = "decode_speed") -> Tables:
 
 
 def _compare(records: list[Record], figure: str) -> Iterator[Row]:
-    """Sets each engine beside llama.cpp's fastest form, or else beside the first."""
+    """Sets each engine beside each peer's fastest form, or else beside the first engine."""
 
     def speed(timings: list[Record]) -> float | None:
         return getattr(Totals.of(timings), figure)
 
     engines = group(records, "engine")
-    peers = [name for name in engines if name.startswith("llama.cpp")] or [records[0]["engine"]]
-    against = max(peers, key=lambda name: speed(engines[name]) or 0)
+    forms = [[name for name in engines if name.startswith(peer)] for peer in NAMES]
+    fastest = [max(own, key=lambda name: speed(engines[name]) or 0) for own in forms if own]
+    against, *others = fastest or [records[0]["engine"]]
     base = {record["turn"]: record for record in engines[against]}
     for name, own in engines.items():
         totals, pairs = Totals.of(own), [(r, base[r["turn"]]) for r in own if r["turn"] in base]
@@ -41,6 +43,8 @@ def _compare(records: list[Record], figure: str) -> Iterator[Row]:
         row["ratio"] = ratio(speed(own), speed(engines[against]))
         if ratios := [each for a, b in pairs if (each := ratio(speed([a]), speed([b])))]:
             row["median of turns"] = statistics.median(ratios)
+        for other in others:
+            row |= {"also against": other, "that ratio": ratio(speed(own), speed(engines[other]))}
         if totals["decode_tokens"]:
             row |= {"acceptance": totals.acceptance, "tokens a step": totals.tokens_a_step}
         sums = [[record["value"].get("checksum") for record in pair] for pair in pairs]

@@ -33,6 +33,7 @@ class _Contender:
     prompts: list[Prompt]
     speculates: bool = True
     max_tokens: int | None = None
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def measure(run: Run) -> None:
@@ -85,6 +86,8 @@ def _peers(run: Run, precision: str) -> Iterator[_Contender]:
     for name, server in peers.llama_engines(run, precision).items():
         server = dataclasses.replace(server, reuses_prefill=run.config.reuses_prefill)
         yield _Contender(name, server, run.prompts)
+    for name, form in peers.openvino_engines(run, precision).items():
+        yield _Contender(name, form.spec, run.prompts, options=form.options)
 
 
 def _cases(run: Run, precision: str, contenders: list[_Contender]) -> Iterator[Case]:
@@ -100,6 +103,7 @@ def _cases(run: Run, precision: str, contenders: list[_Contender]) -> Iterator[C
                     prompts=[tokens],
                     max_tokens=contender.max_tokens or run.config.max_tokens,
                     speculates=contender.speculates,
+                    options=contender.options,
                     **MODES[mode],
                 )
                 yield Case(

@@ -5,12 +5,13 @@ from statistics import harmonic_mean
 
 from specstep.apps.bench.config import PLAIN
 from specstep.apps.bench.figures import Record, Row, Tables, Totals, group, ratio
-from specstep.apps.bench.peers import LLAMA_PLAIN
+from specstep.apps.bench.peers import LLAMA_DRAFT, LLAMA_PLAIN, OPENVINO_PLAIN
 from specstep.apps.bench.suites.decode import PASS_ROWS, SPECULATIVE
 
 SPEEDS = "Decode speed, tokens/s"
 SUBSETS = "Equal prompts: decode speed, where engines ran different ones"
 LIMITS = "specstep against the machine's limit"
+MEMORY = "Peak memory without Python and torch, against llama.cpp's"
 
 _GB = 1e9
 # Each comparison: its name, then the starts of our engines' names and of the others'.
@@ -19,6 +20,8 @@ _COMPARISONS = (
     ("speculation / plain", SPECULATIVE, PLAIN),
     ("speculation / transformers' best", SPECULATIVE, "transformers"),
     ("speculation / llama.cpp's best", SPECULATIVE, "llama.cpp"),
+    ("plain / OpenVINO plain", PLAIN, OPENVINO_PLAIN),
+    ("speculation / OpenVINO's best", SPECULATIVE, "OpenVINO"),
 )
 
 
@@ -26,7 +29,7 @@ def summarize(records: list[Record]) -> Tables:
     """Returns the tables for whatever has been measured."""
     kinds = group(records, "kind")
     timings = kinds.get("timing", [])
-    return {
+    tables = {
         "Machine": [_machine(kinds["machine"])],
         SPEEDS: list(_speeds(timings)),
         SUBSETS: list(_subsets(timings)),
@@ -36,6 +39,7 @@ def summarize(records: list[Record]) -> Tables:
         "Ratios, each on the prompts that both engines ran": list(_ratios(timings)),
         "Which draft to use": list(_best_drafts(timings)),
     }
+    return tables | ({MEMORY: rows} if (rows := list(_memory(timings))) else {})
 
 
 def rates(readings: list[Row]) -> Row:
@@ -113,6 +117,20 @@ def _prefill(timings: list[Record]) -> Iterator[Row]:
             "first token, s": cold.first_token_seconds,
             "peak GB": Totals.of(records).most("peak_bytes") / _GB,
         }
+
+
+def _memory(timings: list[Record]) -> Iterator[Row]:
+    """Pairs processes that hold the same models. Plain decoding runs in the draft's, if any."""
+    for precision, part in group(timings, "precision").items():
+        engines = {name: Totals.of(records) for name, records in group(part, "engine").items()}
+        drafts = [name for name in engines if name.startswith(SPECULATIVE)]
+        against = LLAMA_DRAFT if drafts else LLAMA_PLAIN
+        for name in drafts or [PLAIN]:
+            if {name, against} <= engines.keys() and (base := engines[name].most("base_bytes")):
+                ours = (engines[name].most("peak_bytes") - base) / _GB
+                theirs = engines[against].most("peak_bytes") / _GB
+                row = {"precision": precision, "engine": name, "GB": ours, "against": against}
+                yield row | {"its GB": theirs, "ratio": ratio(ours, theirs)}
 
 
 def _limits(records: list[Record], readings: list[Record]) -> Iterator[Row]:

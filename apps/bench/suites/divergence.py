@@ -1,11 +1,11 @@
-"""How far `quantization="int8"` moves the target's distribution from the stored weights'."""
+"""How far rounding moves the target's distribution from the stored weights'."""
 
 import torch
 from torch import Tensor
 
-from specstep.apps.bench.config import INT8, STORED
+from specstep.apps.bench.config import INT4, INT8, STORED
 from specstep.apps.bench.engines.own import OwnEngine
-from specstep.apps.bench.figures import Record, Tables
+from specstep.apps.bench.figures import Record, Row, Tables
 from specstep.apps.bench.run import Run
 
 _POSITIONS = 768
@@ -25,15 +25,24 @@ def compare(stored: Tensor, quantized: Tensor) -> tuple[Tensor, Tensor]:
 
 def summarize(records: list[Record]) -> Tables:
     """Gives the means."""
-    row = {name: value for name, value in records[0]["value"].items() if name != "token_ids"}
-    return {"divergence: int8 from the stored weights": [row]}
+    int8 = dict(records[0]["value"])
+    del int8["token_ids"]
+    others = int8.pop("others", {})
+    rows = [{"precision": name} | figures for name, figures in ({INT8: int8} | others).items()]
+    return {"divergence from the stored weights": rows}
 
 
 def measure(run: Run) -> Record:
-    """Scores the same text at both precisions, with one of them in memory at a time."""
+    """Scores the same text at each precision, with one of them in memory at a time."""
     texts = _texts(run)
     run.say(f"Scoring {sum(map(len, texts))} positions at each precision")
-    stored, quantized = (_logits(run, precision, texts) for precision in (STORED, INT8))
+    stored = _logits(run, STORED, texts)
+    shared = [name for name in run.selection.precisions if name in run.config.shared_ggufs]
+    figures = {name: _means(stored, _logits(run, name, texts)) for name in (INT8, INT4, *shared)}
+    return figures.pop(INT8) | {"others": figures, "token_ids": texts}
+
+
+def _means(stored: list[Tensor], quantized: list[Tensor]) -> Row:
     compared = list(map(compare, stored, quantized))
     divergences, agreements = map(torch.cat, zip(*compared, strict=True))
     # The logits after a lone token can be so sensitive to rounding that they make most of the mean.
@@ -43,7 +52,6 @@ def measure(run: Run) -> Record:
         "mean KL, nats": divergences.mean().item(),
         "without first positions": later.mean().item() if len(later) else None,
         "top-1 agreement": agreements.double().mean().item(),
-        "token_ids": texts,
     }
 
 

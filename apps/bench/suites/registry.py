@@ -10,6 +10,7 @@ from specstep.apps.bench.figures import Record, Tables
 from specstep.apps.bench.results import Results
 from specstep.apps.bench.run import Run
 from specstep.apps.bench.suites import (
+    busy,
     comparison,
     decode,
     decode_tables,
@@ -61,6 +62,7 @@ SUITES = {
     "prefill": Suite(workloads.prefill, "a model", _by("prefill_speed")),
     "batch": Suite(workloads.batch, "a model", _by("throughput")),
     "worst-case": Suite(workloads.worst_case, "a draft model"),
+    "busy": Suite(busy.measure, "a model"),
     "prefix": Suite(workloads.prefix, "a model", workloads.summarize_prefix),
     "trees": Suite(trees.measure, "a draft model", trees.summarize),
     "loop": Suite(loop.measure, "a draft model"),

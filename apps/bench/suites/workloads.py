@@ -34,12 +34,14 @@ def prediction(run: Run) -> None:
 
 
 def prefill(run: Run) -> None:
-    """Runs a prompt of 512 tokens, here and in llama.cpp."""
+    """Runs a prompt of 512 tokens, here and in the peers."""
     work = Work(prompts=[_passage(run, _PREFILL_TOKENS)], max_tokens=1)
     for precision in run.selection.precisions:
         # The file that decodes fastest need not be the one that prefills fastest.
         servers = peers.llama_files(run, precision, _PREFILL_TOKENS)
         arms: dict[str, Any] = {f"llama.cpp {path}": (spec, work) for path, spec in servers.items()}
+        pipelines = peers.openvino_plain(run, precision)
+        arms |= {f"OpenVINO {name}": (spec, work) for name, spec in pipelines.items()}
         arms["specstep"] = run.own(precision), work
         turns = [arms] * (1 if run.config.quick else 3)
         run.take_turns("prefill", precision, f"{_PREFILL_TOKENS} tokens", turns)
@@ -80,14 +82,16 @@ def worst_case(run: Run) -> None:
 
 
 def batch(run: Run) -> None:
-    """Runs 8 prompts at once: plainly, with the draft, and in llama.cpp with 8 slots."""
+    """Runs 8 prompts at once: plainly, with the draft, and in each of the peers' forms."""
     work = questions(run, _SLOTS, max(run.config.max_tokens // 2, 2))
     context = max(map(len, work.prompts)) + 2 * run.config.max_tokens
     for precision in run.selection.precisions:
-        arms = {
+        arms: dict[str, Any] = {
             name: (replace(spec, slots=_SLOTS, context=context), work)
             for name, spec in peers.llama_engines(run, precision).items()
         }
+        forms = peers.openvino_engines(run, precision)
+        arms |= {name: form.arm(work) for name, form in forms.items()}
         turns = [arms | run.plain_and_speculative(run.own(precision), work)] * run.config.turns
         run.take_turns("batch", precision, f"batch {_SLOTS}", turns, rehearses=True)
 

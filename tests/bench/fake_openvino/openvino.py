@@ -1,0 +1,3 @@
+"""Stands in for OpenVINO's runtime."""
+
+from numpy import asarray as Tensor  # noqa: F401
