@@ -1,7 +1,10 @@
 """What a run measures."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from specstep.apps.files.input_file import InputLine
 
 STORED, INT8, INT4 = PRECISIONS = "stored", "int8", "int4"
 """What specstep makes of the model. Any other precision is the name of a shared GGUF file."""
@@ -106,6 +109,27 @@ class Config:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Traffic:
+    """A user's own lines, and how the `traffic` suite sends them.
+
+    Attributes:
+        lines: As `specstep generate` reads them, bad ones included.
+        flags: The options that a line does not set, as JSON.
+        chat: `--chat`, if it is given.
+        caches_prefixes: Whether the lines of one timing may share prefixes.
+        concurrencies: The numbers of lines under way at once.
+        turns: How often each engine is timed at each of them.
+    """
+
+    lines: Sequence[InputLine]
+    flags: dict[str, Any]
+    chat: bool | None
+    caches_prefixes: bool
+    concurrencies: list[int]
+    turns: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Selection:
     """Which measurements to take now. A resumed run may ask for others."""
 
@@ -113,3 +137,4 @@ class Selection:
     modes: list[str]
     engines: list[str]
     num_prompts: int | None
+    traffic: Traffic | None = None

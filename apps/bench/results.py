@@ -82,7 +82,7 @@ class Results:
             content = json.loads(path.read_bytes())
             if (version := content["version"]) == VERSION:
                 records = [record | {"value": record["value"]} for record in content["records"]]
-                change = _first_change(dict(content["settings"]), self._settings)
+                change = first_change(dict(content["settings"]), self._settings)
         except (ValueError, KeyError, TypeError):
             raise ValueError(f"{path} is not a file of benchmark results") from None
         if version != VERSION:
@@ -92,11 +92,12 @@ class Results:
         return records
 
 
-def _first_change(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+def first_change(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+    """Words the first difference between saved settings and present ones, if there is any."""
     for name in sorted(old.keys() | new.keys()):
         before, now = old.get(name), new.get(name)
         if before != now:
             if isinstance(before, dict) and isinstance(now, dict):
-                return _first_change(before, now)
+                return first_change(before, now)
             return f"{name} was {before!r} and is now {now!r}"
     return None

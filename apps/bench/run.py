@@ -166,7 +166,8 @@ class Run:
         timing = dataclasses.asdict(engine.run(case.work))
         figures = f"first token in {timing['first_token_seconds']:.2f} s"
         if speed := Totals([timing]).decode_speed:
-            figures += f", then {speed:.1f} tokens/s"
+            before = f"{figures}, then " if timing["first_token_seconds"] else ""
+            figures = f"{before}{speed:.1f} tokens/s"
         self.say(f"[{place}] {_describe(case.labels)}: {figures}")
         return timing
 

@@ -6,15 +6,14 @@ import json
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from specstep.apps.cli.line_requests import LineRequests
 from specstep.apps.cli.options import ModelFlags, SamplingFlags
 from specstep.apps.files.input_file import InputLine
-from specstep.core.outputs import RequestOutput
+from specstep.apps.lines.order import Order
+from specstep.apps.lines.requests import LineRequests
 from specstep.core.sampling_params import SamplingParams
 from specstep.llm import LLM
 from specstep.models.checkpoint import Checkpoint
@@ -49,7 +48,7 @@ class AnswerSettings:
         checkpoint, tokenizer = llm.engine.checkpoint, llm.tokenizer
         self._common = {
             "version": VERSION,
-            "model_name": checkpoint.name if checkpoint.files.commit else _folder_name(checkpoint),
+            "model_name": requests.model_name,
             "model": _digest_model(checkpoint),
             "tokenizer": tokenizer and _digest([tokenizer.get_vocab(), tokenizer.encode(_PROBE)]),
             "quantization": flags.arguments()["quantization"],
@@ -58,13 +57,13 @@ class AnswerSettings:
         }
         self._chat_template = _digest(getattr(tokenizer, "chat_template", None))
 
-    def record(self, line: InputLine, result: RequestOutput) -> dict[str, Any]:
+    def record(self, line: InputLine, order: Order) -> dict[str, Any]:
         """Returns the settings to save with a line's result."""
-        length = len(result.prompt_token_ids) + max(len(one.token_ids) for one in result.outputs)
-        settings = self._describe(line) | {"length": length}
-        max_tokens = self._requests.params(line).max_tokens
-        cut = (one for one in result.outputs if one.finish_reason == "length")
-        if any(len(one.token_ids) != max_tokens for one in cut):
+        params = order.jobs[0].submission.params
+        requests = [request for job in order.jobs for request in job.requests]
+        settings = self._describe(line, params) | {"length": max(len(r.tokens) for r in requests)}
+        cut = (request for request in requests if request.finish_reason == "length")
+        if any(request.num_output_tokens != params.max_tokens for request in cut):
             settings["max_seq_len"] = self._llm.max_seq_len
         return settings
 
@@ -73,7 +72,7 @@ class AnswerSettings:
         if not (isinstance(saved, dict) and saved.get("version") == VERSION):
             return f"their record is not of version {VERSION}, and may need a newer specstep"
         try:
-            now = self._describe(line)
+            now = self._describe(line, self._requests.params(line))
         except ValueError as error:
             return str(error)
         changes = [
@@ -88,8 +87,8 @@ class AnswerSettings:
             changes.append(f"--max-seq-len was {before} and is now {limit}")
         return "; ".join(changes) or None
 
-    def _describe(self, line: InputLine) -> dict[str, Any]:
-        params, is_chat = self._requests.params(line), self._requests.is_chat(line)
+    def _describe(self, line: InputLine, params: SamplingParams) -> dict[str, Any]:
+        is_chat = self._requests.is_chat(line)
         settings = self._common | {"chat": is_chat} | _describe_params(params)
         if is_chat:
             settings["chat_template"] = self._chat_template
@@ -99,7 +98,7 @@ class AnswerSettings:
             settings["eos_token_ids"] = sorted(self._llm.engine.checkpoint.eos_token_ids)
         if "seed" in settings:
             settings |= self._describe_drafting(params)
-            if self._requests.uses_random_seed(line):
+            if params.seed == self._requests.seed_for(line):
                 settings |= {"seed": None, "random_seed": self._flags.random_seed}
         return {name: value for name, value in settings.items() if value is not None}
 
@@ -182,11 +181,6 @@ def _shorten(value: Any) -> Any:
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _folder_name(checkpoint: Checkpoint) -> str:
-    """Results are passed on, so they hold no whole path."""
-    return Path(checkpoint.files.folder).resolve().name
 
 
 def _digest_model(checkpoint: Checkpoint) -> str:

@@ -14,10 +14,12 @@ from typer import BadParameter, Option
 
 from specstep.apps.bench.config import ENGINES, INT8, MODES, PRECISIONS, STORED, Config, Selection
 from specstep.apps.cli.bench_peers import LlamaFlags, OpenVinoFlags
+from specstep.apps.cli.bench_traffic import TrafficFlags
 from specstep.apps.cli.options import ModelFlags
 from specstep.apps.terminal import say, write
 from specstep.ranks.launch import launched_rank, launched_size
 
+_QUICK_LINES = 8
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _FILE: dict[str, Any] = {"exists": True, "dir_okay": False, "resolve_path": True}
 
@@ -29,7 +31,7 @@ class BenchModelFlags(ModelFlags):
     """`LLM`'s arguments, with any number of drafts."""
 
     draft: _Drafts = None  # type: ignore[assignment]
-    enable_prefix_caching: Annotated[bool, Option(hidden=True)] = False
+    enable_prefix_caching: Annotated[bool, Option(help="In the traffic suite alone.")] = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +39,14 @@ class SelectionFlags:
     """Which measurements to take."""
 
     suite: Annotated[
-        str,
+        str | None,
         Option(
-            help="Any of decode, prediction, rules, divergence, prefill, batch, worst-case, "
-            "busy, prefix, trees, head, loop, ranks, pairs, server, scaling, sampler, machine and "
-            "gpu, with commas."
+            help="Any of decode, traffic, prediction, rules, divergence, prefill, batch, "
+            "worst-case, busy, prefix, trees, head, loop, ranks, pairs, server, scaling, sampler, "
+            "machine and gpu, with commas. By default decode; traffic if one of its flags is "
+            "given, or a line has options."
         ),
-    ] = "decode"
+    ] = None
     engines: Annotated[str, Option(help="Those to time, with commas.")] = ",".join(ENGINES)
     modes: Annotated[str, Option(help="greedy, sampled or both.")] = ",".join(MODES)
     num_prompts: Annotated[int | None, Option(min=1, help="Tasks take turns up to this.")] = None
@@ -75,9 +78,9 @@ def bench(
     models: BenchModelFlags,
     chosen: SelectionFlags,
     prompts: Annotated[
-        Path | None, Option(help="JSON Lines with prompt and task.", **_FILE)
+        Path | None, Option(help="Any file that `generate --input` takes.", **_FILE)
     ] = None,
-    input_format: Annotated[str, Option(help="The prompts': auto, jsonl or text.")] = "auto",
+    input_format: Annotated[str, Option(help="As in `generate`.")] = "auto",
     encoding: Annotated[str | None, Option(help="The prompts', if it is not Unicode.")] = None,
     quick: Annotated[bool, Option("--quick", help="One prompt a task, 64 new tokens.")] = False,
     max_tokens: Annotated[int | None, Option(min=2, help="New tokens; 128 by default.")] = None,
@@ -86,12 +89,13 @@ def bench(
         bool, Option("--reuse-prefill", help="Prefill a prompt once, to shorten a run.")
     ] = False,
     transformers_dtypes: Annotated[str, Option(help="The fastest is used.")] = "bfloat16,float32",
+    own_traffic: TrafficFlags,
     llama: LlamaFlags,
     vino: OpenVinoFlags,
     output: Annotated[Path | None, Option(help="A JSON file, saved as the run goes.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with an existing output.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace existing files.")] = False,
-    plot: Annotated[Path | None, Option(help="A picture of the decode speeds.")] = None,
+    plot: Annotated[Path | None, Option(help="A picture of traffic, or else of decode.")] = None,
 ) -> None:
     """Times plain decoding, speculation and other engines on this machine."""
     if launched_rank():  # Each engine starts its own ranks.
@@ -112,21 +116,22 @@ def bench(
         arguments["tensor_parallel_size"] = launched_size()
     if reuse_prefill and (arguments["tensor_parallel_size"] or 1) > 1:
         raise BadParameter("it needs a single rank", param_hint="--reuse-prefill")
-    suites = _suites(chosen.suite, models.model, drafts)
     if plot:
-        _check_plot(plot, suites, may_replace=resume or overwrite)
+        _check_plot(plot, may_replace=resume or overwrite)
 
     import torch
 
-    from specstep.apps.bench.prompts import DEFAULT_PROMPTS, read_prompts
+    from specstep.apps.bench.prompts import DEFAULT_PROMPTS, as_prompts, find_options, in_task_order
     from specstep.apps.bench.results import Results
     from specstep.apps.bench.run import Run
     from specstep.apps.bench.suites.registry import measure
+    from specstep.apps.files.input_file import read_input
 
     if threads:
         torch.set_num_threads(threads)
-    conversations = read_prompts(prompts or DEFAULT_PROMPTS, encoding, input_format)
-    keys = " ".join(prompt.key for prompt in conversations)
+    path = prompts or DEFAULT_PROMPTS
+    lines = in_task_order(read_input(path, input_format, encoding))
+    keys = " ".join(line.key for line in lines)
     config = Config(
         llm=arguments,
         drafts=drafts,
@@ -141,20 +146,34 @@ def bench(
     )
     results = Results(output, dataclasses.asdict(config), resume=resume, overwrite=overwrite)
     with _ending_on_sigterm(), closing(results):
-        if ignored := next(filter(None, (prompt.ignored for prompt in conversations)), None):
-            if not results.records:
-                raise ValueError(
-                    f"{ignored}, but options on a line are not supported by bench, which goes by "
-                    "--modes and --max-tokens; remove them, or rename them if they are data"
-                )
-            say(f"warning: {ignored}, but all of {output} is measured without a line's options")
+        options = find_options(lines)
+        # Other suites' results resume as they began.
+        is_own = options and (results.select(suite="traffic") or not results.records)
+        usual = "traffic" if own_traffic.first_given or is_own else "decode"
+        suites, conversations = _suites(chosen.suite or usual, models.model, drafts), []
+        has_other_flags = bool(peer or other_peer or reuse_prefill)
+        _check_use(suites, own_traffic.first_given, chosen, has_other_flags, plot)
+        if "traffic" in suites:
+            traffic = own_traffic.traffic(
+                lines[: chosen.num_prompts or (_QUICK_LINES if quick else None)],
+                arguments,
+                max_tokens=config.max_tokens if quick else max_tokens,
+                caches_prefixes=models.enable_prefix_caching,
+            )
+            selection = dataclasses.replace(selection, traffic=traffic)
+        if suites.keys() != {"traffic"}:
+            if options and not results.records:
+                raise ValueError(f"{path}, {options}, which only --suite traffic honours")
+            if options:
+                say(f"warning: {path}, {options}, which only the traffic suite honours")
+            conversations = as_prompts(path, lines)
         with closing(Run(config, selection, conversations, results, say)) as run:
             for suite in suites:
                 measure(suite, run)
-        _report(results, plot, title=f"{arguments['model']}, threads: {config.threads}")
+        _report(results, suites, plot, title=f"{arguments['model']}, threads: {config.threads}")
 
 
-def _report(results: Any, plot: Path | None, title: str) -> None:
+def _report(results: Any, suites: Collection[str], plot: Path | None, title: str) -> None:
     from specstep.apps.bench.report import to_text
     from specstep.apps.bench.suites.registry import summarize
 
@@ -162,9 +181,11 @@ def _report(results: Any, plot: Path | None, title: str) -> None:
     results.save()
     write("".join(map(to_text, results.summary.values())))
     if plot:
-        from specstep.apps.bench.plot import draw
+        from specstep.apps.bench import plot as decode_plot
+        from specstep.apps.bench import traffic_plot
 
-        draw(results.summary["decode"], title, plot)
+        name, module = ("traffic", traffic_plot) if "traffic" in suites else ("decode", decode_plot)
+        module.draw(results.summary[name], title, plot)
 
 
 def _suites(names: str, model: str | None, drafts: list[str]) -> dict[str, Any]:
@@ -180,14 +201,35 @@ def _suites(names: str, model: str | None, drafts: list[str]) -> dict[str, Any]:
             raise BadParameter("the server suite needs: pip install 'specstep[serve]'")
         if "model" in suite.needs and not model:
             raise BadParameter(f"the {name} suite needs --model")
+        if name == "traffic" and not drafts:
+            raise BadParameter("the traffic suite needs a --draft to compare with plain decoding")
         if suite.needs == "a draft model" and drafts[:1] in ([], ["ngram"]):
             raise BadParameter(f"the {name} suite needs a model as its first --draft")
     return suites
 
 
-def _check_plot(plot: Path, suites: Collection[str], *, may_replace: bool) -> None:
+def _check_use(
+    suites: Collection[str],
+    traffic_flag: str | None,
+    chosen: SelectionFlags,
+    has_other_flags: bool,
+    plot: Path | None,
+) -> None:
+    """Refuses flags that none of the suites would heed."""
+    if traffic_flag and "traffic" not in suites:
+        raise BadParameter("it needs the traffic suite", param_hint=traffic_flag)
+    if plot and not {"decode", "traffic"}.intersection(suites):
+        raise BadParameter("it needs the decode or the traffic suite", param_hint="--plot")
+    has_choice = (chosen.engines, chosen.modes) != (SelectionFlags.engines, SelectionFlags.modes)
+    if set(suites) == {"traffic"} and (has_choice or has_other_flags):
+        raise BadParameter(
+            "the traffic suite runs each line with its own options, in specstep alone; "
+            "leave out --engines, --modes, --reuse-prefill and the peers' flags"
+        )
+
+
+def _check_plot(plot: Path, *, may_replace: bool) -> None:
     for is_wrong, message in (
-        ("decode" not in suites, "it needs the decode suite"),
         (plot.suffix.lower() not in _PLOT_SUFFIXES, f"it must end in {', '.join(_PLOT_SUFFIXES)}"),
         (not plot.parent.is_dir(), f"there is no folder {plot.parent}"),
         (plot.exists() and not may_replace, f"{plot} exists; pass --overwrite to replace it"),

@@ -8,7 +8,12 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
-from specstep.apps.cli.options import ModelFlags, SamplingFlags, read_sampling_flags
+from specstep.apps.cli.options import (
+    ModelFlags,
+    SamplingFlags,
+    read_sampling_flags,
+    sampling_fields,
+)
 from specstep.apps.terminal import say
 from specstep.ranks.launch import launched_rank
 
@@ -25,9 +30,10 @@ def generate(
     as_json: Annotated[bool, Option("--json", help="Print each result as JSON.")] = False,
     trace: Annotated[bool, Option("--trace", help="Colour tokens by their source.")] = False,
     input_path: Annotated[
-        Path | None, Option("--input", help="JSON Lines, or one prompt a line; - is stdin.")
+        Path | None,
+        Option("--input", help="JSON Lines, an OpenAI batch, a table or text; - is stdin."),
     ] = None,
-    input_format: Annotated[str, Option(help="auto, jsonl or text.")] = "auto",
+    input_format: Annotated[str, Option(help="auto, jsonl, batch, csv, tsv or text.")] = "auto",
     encoding: Annotated[str | None, Option(help="The input's, if it is not Unicode.")] = None,
     output_path: Annotated[Path | None, Option("--output", help="Where results go.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with an existing output.")] = False,
@@ -46,7 +52,7 @@ def generate(
             raise BadParameter(message)
     params = read_sampling_flags(sampling)
 
-    from specstep.apps.cli.line_requests import LineRequests, as_message, uses_chat
+    from specstep.apps.lines.requests import LineRequests, as_message, check_batch, uses_chat
 
     if prompt is not None:
         from specstep.apps.cli.run_prompt import run_prompt
@@ -71,13 +77,15 @@ def generate(
     if output_path and _holds_input(output_path, input_path, data):
         raise BadParameter("--output is the input file")
     lines = read_input(input_path, input_format, encoding, data)
+    flags = sampling_fields(sampling)
+    check_batch(lines, flags, chat, models.model)
     with ExitStack() as stack:
         output = None
         if output_path:
             output = OutputFile(output_path, lines, resume=resume, overwrite=overwrite)
             stack.enter_context(closing(output))
         llm = stack.enter_context(models.load())
-        requests = LineRequests(llm, params, uses_chat(llm, chat), models.random_seed)
+        requests = LineRequests(llm, flags, uses_chat(llm, chat), models.random_seed)
         if output:
             num_failed = save_results(requests, lines, output, models)
         else:

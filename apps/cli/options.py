@@ -100,7 +100,13 @@ SamplingFlags: Any = dataclasses.make_dataclass(
 
 def read_sampling_flags(flags: SamplingFlags) -> SamplingParams:
     """Returns the checked options."""
-    fields = {name: value for name, value in vars(flags).items() if value not in (None, [])}
+    return params_from_json(SamplingParams(), sampling_fields(flags))
+
+
+def sampling_fields(flags: SamplingFlags) -> dict[str, Any]:
+    """Returns the options that differ from their defaults, as a line of JSON would have them."""
+    given = ((name, value) for name, value in vars(flags).items() if name in OPTIONS)
+    fields = {name: v for name, v in given if v not in (None, [], OPTIONS[name].default)}
     for name, value in fields.items():
         kind = OPTIONS[name].kind
         if get_origin(kind) is Mapping or dataclasses.is_dataclass(kind):
@@ -109,7 +115,7 @@ def read_sampling_flags(flags: SamplingFlags) -> SamplingParams:
             except ValueError as error:
                 hint = "--" + name.replace("_", "-")
                 raise BadParameter(f"it is not JSON: {error}", param_hint=hint) from None
-    return params_from_json(SamplingParams(), fields)
+    return fields
 
 
 def expand_groups(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,12 +3,13 @@
 import codecs
 import json
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from specstep.apps.files.input_file import InputLine
+from specstep.apps.files.input_file import InputLine, content_of
 from specstep.apps.files.locked_file import LockedFile
 from specstep.apps.terminal import json_line
 
@@ -31,7 +32,7 @@ class OutputFile:
         overwrite: Replaces them.
 
     Attributes:
-        done: The keys of the lines that have a result already.
+        done: After `start`, the keys of the lines that have a result already.
     """
 
     def __init__(
@@ -39,6 +40,8 @@ class OutputFile:
     ) -> None:
         self._path = path
         self._lines = {line.key: line for line in lines}
+        self._unanswered = Counter(map(content_of, self._lines))
+        self.done: set[str] = set()
         self._file = LockedFile(path)
         self._kept: dict[str, bytes] = {}
         try:
@@ -49,7 +52,6 @@ class OutputFile:
         except BaseException:
             self._file.close()
             raise
-        self.done = set(self._kept)
 
     def start(self, find_change: Callable[[InputLine, Any], str | None]) -> int:
         """Leaves only the results to keep, under their lines' present numbers.
@@ -63,22 +65,18 @@ class OutputFile:
         Raises:
             ValueError: A result was made with other settings. The file is unchanged.
         """
-        texts, num_unchecked = [], 0
+        settings = {key: json.loads(text).get("settings") for key, text in self._kept.items()}
+        lines, texts = self._match(settings, find_change), []
         for key, text in self._kept.items():
-            record, line = json.loads(text), self._lines[key]
-            if "settings" not in record:
-                num_unchecked += 1
-            elif change := find_change(line, record["settings"]):
-                raise ValueError(
-                    f"cannot resume {self._path}: input line {line.number} was answered with "
-                    f"other settings: {change}. Go back to them, or name another --output"
-                )
-            if record.get("line") != line.number:
-                text = json_line(record | {"id": line.id, "line": line.number})[:-1].encode()
+            record, line = json.loads(text), lines[key]
+            if (record.get("line"), key) != (line.number, line.key):
+                moved = {"id": line.id, "line": line.number, "key": line.key}
+                text = json_line(record | moved)[:-1].encode()
             texts.append(text + b"\n")
         self._file.replace(b"".join(texts))
         self._kept.clear()
-        return num_unchecked
+        self.done = {line.key for line in lines.values()}
+        return list(settings.values()).count(None)
 
     def append(self, key: str, record: dict[str, Any]) -> None:
         """Adds a result, with the format's version and its input line's key."""
@@ -87,6 +85,37 @@ class OutputFile:
     def close(self) -> None:
         """Closes and unlocks the file."""
         self._file.close()
+
+    def _match(
+        self, settings: dict[str, Any], find_change: Callable[[InputLine, Any], str | None]
+    ) -> dict[str, InputLine]:
+        """Finds each result's line, by the result's key.
+
+        Lines that differ only in their indent are told apart by their order, which an edit may
+        have changed. So a result that does not fit its key's line may take another of them.
+        """
+
+        def change(key: str, line: InputLine) -> str | None:
+            return None if settings[key] is None else find_change(line, settings[key])
+
+        matched, free = {}, defaultdict[str, list[InputLine]](list)
+        for key, line in self._lines.items():
+            if key in settings and not change(key, line):
+                matched[key] = line
+            else:
+                free[content_of(key)].append(line)
+        for key in [key for key in settings if key not in matched]:
+            alike = free[content_of(key)]
+            fitting = next((line for line in alike if not change(key, line)), None)
+            if fitting is None:
+                line = self._lines.get(key, alike[0])
+                raise ValueError(
+                    f"cannot resume {self._path}: input line {line.number} was answered with other "
+                    f"settings: {change(key, line)}. Go back to them, or name another --output"
+                )
+            alike.remove(fitting)
+            matched[key] = fitting
+        return matched
 
     def _read_results(self) -> None:
         strays, has_records = [], False
@@ -105,15 +134,18 @@ class OutputFile:
     def _keep(self, number: int, text: bytes, record: Any) -> None:
         if (version := record["version"]) != FORMAT_VERSION:
             raise self._refusal(number, f"has version {version!r}, which needs a newer specstep")
-        if "error" in record:
+        if record.get("error") is not None:
             return
-        if record["key"] not in self._lines:
+        key = record["key"]
+        self._unanswered[content_of(key)] -= key not in self._kept
+        if self._unanswered[content_of(key)] < 0:
+            name = f", with custom_id {record['custom_id']!r}" if "custom_id" in record else ""
             raise self._refusal(
                 number,
                 f"answers a line that the input no longer has (line {record.get('line')} at the "
-                "time); restore that line, or delete this result",
+                f"time{name}); restore that line, or delete this result",
             )
-        self._kept[record["key"]] = text
+        self._kept[key] = text
 
     def _refusal(self, number: int, cause: str) -> ValueError:
         return ValueError(f"cannot resume {self._path}: its line {number} {cause}")

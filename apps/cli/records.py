@@ -5,8 +5,46 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from specstep.apps.files.input_file import InputLine
+from specstep.apps.lines.order import Order, RefusedBody
 from specstep.core.outputs import CompletionOutput, RequestOutput
 from specstep.core.results import TokenLogprobs
+
+
+def line_to_json(line: InputLine, outcome: Order | ValueError) -> tuple[dict[str, Any], str | None]:
+    """Returns the record of an input's line, and why the line failed if it did."""
+    if line.is_batch:
+        return _batch_line_to_json(line, outcome)
+    record: dict[str, Any] = {"id": line.id, "line": line.number}
+    if isinstance(outcome, ValueError):
+        record |= {"finish_reason": "error", "error": str(outcome)}
+    else:
+        record |= result_to_json(outcome.results[0])
+    if "error" in record:
+        record["error"] = f"line {line.number}: {record['error']}"
+    return record | ({"metadata": line.metadata} if line.metadata else {}), record.get("error")
+
+
+def _batch_line_to_json(
+    line: InputLine, outcome: Order | ValueError
+) -> tuple[dict[str, Any], str | None]:
+    """OpenAI parts results from failures by file. In one file, every failure has an `error`."""
+    record = {"id": line.id, "custom_id": line.fields.get("custom_id"), "response": None}
+    status, body, code, message = 200, None, "invalid_request", None
+    try:
+        if isinstance(outcome, ValueError):
+            raise outcome
+        assert outcome.respond
+        body = outcome.respond(outcome.results)
+    except ValueError as error:
+        message = f"line {line.number}: {error}"
+        if isinstance(error, RefusedBody):
+            status, body = error.status, error.body
+            code = body["error"]["code"] or body["error"]["type"]
+    if body:
+        record["response"] = {"status_code": status, "request_id": f"req_{line.key}", "body": body}
+    record["error"] = message and {"code": code, "message": message}
+    return record | {"line": line.number}, message
 
 
 def result_to_json(result: RequestOutput) -> dict[str, Any]:

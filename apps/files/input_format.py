@@ -5,9 +5,16 @@ import json
 import re
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+from specstep.apps.files.table import DELIMITERS, SEPARATOR_LINE
+
+FORMATS = ("auto", "jsonl", "batch", "csv", "tsv", "text")
+"""The values of `--input-format`."""
+
+_BATCH_FIELDS = {"custom_id", "method", "url", "body"}
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_TABLE_SUFFIXES = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _HEADER_LINES = 5
 _COLUMN_NAME = re.compile(r"[\w#%/-]*( [\w#%/()-]+){0,2}|unnamed: \d+")
 _USUAL_COLUMNS = {
@@ -17,20 +24,26 @@ _USUAL_COLUMNS = {
 }
 
 
-def is_json(path: Path, lines: list[str]) -> bool:
-    """Says whether the lines are JSON and not text. A file that is neither raises `ValueError`."""
+def guess_format(path: Path, lines: list[str]) -> str:
+    """Tells JSON, a table and text apart. A file that is none of them raises `ValueError`."""
     first_lines = list(islice(filter(None, map(str.strip, lines)), _HEADER_LINES))
     has_object = any(re.match(r'\[?\s*\{\s*("|$)', line) for line in first_lines[:2])
     if has_object or _is_array(first_lines) or path.suffix.lower() in _JSON_SUFFIXES:
-        return True
+        return "jsonl"
     if any("\0" in line for line in lines):
-        raise ValueError(f"{path} is binary, not text; unpack it, or save it as JSON Lines")
-    if path.suffix.lower() in _TABLE_SUFFIXES or _has_header(first_lines):
-        raise ValueError(
-            f"{path} is a table (CSV or TSV), which is not supported; save it as JSON Lines with "
-            'a "prompt" field, or pass --input-format text if each whole line is a prompt'
-        )
-    return False
+        raise ValueError(f"{path} is binary, not text; unpack it, or save it as CSV or JSON Lines")
+    is_table = SEPARATOR_LINE.fullmatch(lines[0]) or _has_header(first_lines)
+    return _TABLE_SUFFIXES.get(path.suffix.lower(), "csv" if is_table else "text")
+
+
+def has_prompt(fields: dict[str, Any]) -> bool:
+    """Says whether a line of JSON has a prompt of its own."""
+    return "prompt" in fields or "messages" in fields
+
+
+def is_batch_line(fields: dict[str, Any]) -> bool:
+    """Says whether a line of JSON is meant to be in OpenAI's batch format."""
+    return not has_prompt(fields) and len(_BATCH_FIELDS & fields.keys()) > 1
 
 
 def describe_json_error(error: json.JSONDecodeError) -> tuple[int, str]:
@@ -54,11 +67,12 @@ def _has_header(lines: list[str]) -> bool:
     """Looks for a row of column names, perhaps under a title."""
     if lines and lines[0].strip('"').lower() == "prompt":
         return True
-    for delimiter in ",;\t|":
+    for delimiter in DELIMITERS:
         rows = [next(csv.reader([line[:1000].lower()], delimiter=delimiter)) for line in lines]
         for place, cells in enumerate(rows[:-1]):
             names = [cell.strip() for cell in cells]
-            if len(names) < 2 or not all(map(_COLUMN_NAME.fullmatch, names)):
+            names_prompt = place == 0 and "prompt" in names
+            if len(names) < 2 or not (names_prompt or all(map(_COLUMN_NAME.fullmatch, names))):
                 continue
             # A sentence has a space after each comma, and so may a table that was typed.
             is_spaced = any(cell.startswith(" ") for cell in cells)

@@ -4,13 +4,14 @@ import dataclasses
 import difflib
 import functools
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from specstep.core.sampling_params import SamplingParams, offered_in
 from specstep.from_json import OTHER_NAMES, read_options
 
-_HONOURED = {*offered_in("files"), *OTHER_NAMES, "cache_salt"}
+HONOURED = {*offered_in("files"), *OTHER_NAMES, "cache_salt"}
 # What other programs call our options.
 _RENAMED = {
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_gen_len"), "max_tokens"),
@@ -54,12 +55,12 @@ def is_option(name: str, value: Any) -> bool:
         return value is not None and value not in _UNSUPPORTED[name]
     # These names are common in data too, so their values decide.
     if name in ("parameters", "options") and isinstance(value, dict):
-        return bool(value.keys() & {*_HONOURED, *_RENAMED})
+        return bool(value.keys() & {*HONOURED, *_RENAMED})
     if name == "grammar":
         return isinstance(value, str) and "::=" in value
     if name == "prediction":
         return isinstance(value, str | list | dict | None)
-    return name in _HONOURED
+    return name in HONOURED
 
 
 def params_from_json(defaults: SamplingParams, fields: Mapping[str, Any]) -> SamplingParams:
@@ -70,7 +71,7 @@ def params_from_json(defaults: SamplingParams, fields: Mapping[str, Any]) -> Sam
         for name, value in fields.items()
         if value is not None
     }
-    if name := min(given.keys() - _HONOURED, default=None):
+    if name := min(given.keys() - HONOURED, default=None):
         advice = f"use {_RENAMED[name]!r}" if name in _RENAMED else "remove it"
         raise ValueError(f"{name!r} is not supported; {advice}, or rename it if it is data")
     options = read_options(given)
@@ -81,12 +82,36 @@ def params_from_json(defaults: SamplingParams, fields: Mapping[str, Any]) -> Sam
 
 def find_misspelling(fields: Mapping[str, Any]) -> str | None:
     """Describes a field that would pass for data, but was most likely meant as an option."""
-    wanted = _HONOURED if _SOURCES & fields.keys() else _HONOURED | _SOURCES
-    for name in sorted(fields.keys() - _HONOURED - _SOURCES - _UNSUPPORTED.keys()):
+    wanted = HONOURED if _SOURCES & fields.keys() else HONOURED | _SOURCES
+    for name in sorted(fields.keys() - HONOURED - _SOURCES - _UNSUPPORTED.keys()):
         meant = _nearest(name)
+        if meant in HONOURED and _is_heading(name):
+            continue
         if meant and meant in wanted - fields.keys() and _could_take(meant, fields[name]):
             return f"the field {name!r} is not known; did you mean {meant!r}?"
     return None
+
+
+def warn_of_data(names: Iterable[str]) -> None:
+    """Says once for each column whose name is like an option's that it is not taken for one."""
+    for name in names:
+        meant = _RENAMED.get(name) or _nearest(name)
+        if name not in HONOURED and meant in HONOURED:
+            message = f"{name!r} is kept as data; call it {meant!r} if it is meant as that option"
+            warnings.warn(message, stacklevel=2)
+        elif name in _UNSUPPORTED:
+            warnings.warn(f"{name!r} is kept as data, and has no effect", stacklevel=2)
+
+
+def headings(names: Iterable[str]) -> list[str]:
+    """Lists the names that are an option's only but for their capitals, and so are data."""
+    return sorted(filter(_is_heading, names))
+
+
+def _is_heading(name: str) -> bool:
+    """Data sets have columns such as `Temperature`, and no program spells an option so."""
+    word = name.strip()
+    return word.isalpha() and not word.islower() and word.lower() in HONOURED
 
 
 @functools.lru_cache(maxsize=1024)
@@ -94,7 +119,7 @@ def _nearest(name: str) -> str | None:
     """Returns the name of which this one is a slip, and not another word or a longer name."""
     name, scores = name[:100].strip().lower(), {}
     letters = re.sub(r"[\W_]", "", name)
-    for option in sorted(_HONOURED | _SOURCES):
+    for option in sorted(HONOURED | _SOURCES):
         known = option.replace("_", "")
         if letters == known and len(known) > 1:
             return option

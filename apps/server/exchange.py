@@ -69,7 +69,8 @@ class Exchange:
             raise ApiError(408, f"the body took over {bounds.client_timeout:g} s") from None
         return bytes(body)
 
-    def _parse(self, data: bytes, body_type: type[Body]) -> Body:
+    def parse(self, data: bytes, body_type: type[Body]) -> Body:
+        """Reads and checks a body, or raises `ApiError`. Batch files come in here too."""
         bounds = self._service.bounds
         fields = read_object(data, bounds)
         sizes.check_lengths(fields, bounds)
@@ -80,7 +81,7 @@ class Exchange:
 
     async def _answer(self, data: bytes, body_type: type[Body]) -> Response:
         service = self._service
-        body = await service.in_worker(self._parse, data, body_type)
+        body = await service.in_worker(self.parse, data, body_type)
         self._held.enter_context(service.places.hold(body.num_choices - 1))
         jobs = await service.in_worker(make_jobs, service.llm, body, service.bounds)
         for job in jobs:

@@ -64,13 +64,14 @@ class Supervisor:
         try:
             async with aclosing(self._engine.read_async(jobs, is_eager=is_eager)) as steps:
                 async for parts in steps:
-                    self._check_parts(parts)
+                    self.check_parts(parts)
                     yield parts
         except SpecstepError as error:
             self.check()
             raise ApiError(503, str(error), code="engine_dead") from None
 
-    def _check_parts(self, parts: list[RequestOutput]) -> None:
+    def check_parts(self, parts: list[RequestOutput]) -> None:
+        """Raises the `ApiError` for a choice that has failed."""
         self.check()
         for output in (output for part in parts for output in part.outputs):
             if output.error and is_request_fault(output.error):

@@ -316,10 +316,10 @@ def test_a_bad_prompt_is_named_before_anything_loads(bench, tmp_path):
     assert "line 2: its prompt" in bench("--prompts", tmp_path / "bad.jsonl").err.splitlines()[0]
 
 
-def test_a_lines_options_are_refused_by_name(bench, output, tmp_path):
+def test_the_decode_suite_refuses_a_lines_options_by_name(bench, output, tmp_path):
     lines = '{"prompt": "a", "seed": null, "speed": 1}\n{"prompt": "b", "top_k": 2, "tools": [1]}'
     (tmp_path / "own.jsonl").write_text(lines)
-    [message] = bench("--prompts", tmp_path / "own.jsonl").messages
+    [message] = bench("--prompts", tmp_path / "own.jsonl", "--suite", "decode").messages
     assert "line 2 sets 'top_k', 'tools'" in message and not output.exists()
 
 

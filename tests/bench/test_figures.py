@@ -7,13 +7,24 @@ import torch
 
 from specstep.apps.bench.engines.base import Timing
 from specstep.apps.bench.plot import _blocks
-from specstep.apps.bench.prompts import DEFAULT_PROMPTS, one_for_each_task, read_prompts, shortest
+from specstep.apps.bench.prompts import (
+    DEFAULT_PROMPTS,
+    as_prompts,
+    in_task_order,
+    one_for_each_task,
+    shortest,
+)
 from specstep.apps.bench.report import to_text
 from specstep.apps.bench.suites import comparison, decode_tables, divergence
 from specstep.apps.bench.suites.decode_tables import _bytes_read
 from specstep.apps.bench.suites.rules import expected_tokens
+from specstep.apps.files.input_file import read_input
 
 MACHINE = {"arch": "x", "cpus": 2, "threads": 2, "bytes_a_second": 2e10, "flops": 1e11}
+
+
+def read_prompts(path):
+    return as_prompts(path, in_task_order(read_input(path)))
 
 
 def record(engine, prompt, seconds):

@@ -57,7 +57,7 @@ class OwnEngine:
     def run(self, work: Work) -> Timing:
         """See `Engine.run`."""
         if self._reuses_prefill:
-            self._engine.call(partial(_forget_prefixes, work.prompts == self._last_prompts))
+            self._engine.call(partial(forget_prefixes, work.prompts == self._last_prompts))
         self._last_prompts = work.prompts
         before, sizes = self._engine.stats(), [0]
 
@@ -148,7 +148,7 @@ def time_steps(
     )
 
 
-def _forget_prefixes(spares_target: bool, executor: PyExecutor) -> None:
+def forget_prefixes(spares_target: bool, executor: PyExecutor) -> None:
     """Makes the next prompt run whole, and keeps old ones from adding to the peak memory."""
     for model in executor.engines[1 if spares_target else 0 :]:
         if hasattr(model, "forget_prefixes"):

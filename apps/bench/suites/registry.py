@@ -23,6 +23,8 @@ from specstep.apps.bench.suites import (
     rules,
     sampler,
     scaling,
+    traffic,
+    traffic_tables,
     trees,
     workloads,
 )
@@ -56,6 +58,7 @@ def _measure_server(run: Run) -> None:
 # In this order, suites that use the same engine follow each other.
 SUITES = {
     "decode": Suite(decode.measure, "a model", decode_tables.summarize),
+    "traffic": Suite(traffic.measure, "a model", traffic_tables.summarize),
     "prediction": Suite(workloads.prediction, "a model"),
     "rules": Suite(rules.measure, "a draft model", rules.summarize),
     "divergence": Suite(divergence.measure, "a model", divergence.summarize),

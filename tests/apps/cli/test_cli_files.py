@@ -226,13 +226,23 @@ def test_data_is_not_taken_for_a_misspelt_option():
     assert (line.error, line.options, line.metadata) == (None, {}, data)
 
 
+@pytest.mark.parametrize("value", [21.5, 0.7, "mild"])
+def test_a_capitalised_column_is_data_and_is_pointed_out_once(value):
+    with pytest.warns(UserWarning, match="'Temperature' is kept as data") as caught:
+        lines = read((json.dumps({"prompt": "a", "Temperature": value}) + "\n") * 2)
+    assert len(caught) == 1
+    assert [(e.error, e.options, e.metadata) for e in lines] == [
+        (None, {}, {"Temperature": value})
+    ] * 2
+
+
 @pytest.mark.parametrize(
     ("name", "meant"),
     [
-        *[(name, "temperature") for name in ("temprature", "tempreture", "Temperature ")],
+        *[(name, "temperature") for name in ("temprature", "tempreture", "temperature ")],
         *[(name, "max_tokens") for name in ("max_token", "maxTokens", "max-tokens", "max_tokesn")],
         *[(name, "top_p") for name in ("topp", "top-p", "tpo_p")],
-        *[(name, "seed") for name in ("sed", "seeed", "Seed")],
+        *[(name, "seed") for name in ("sed", "seeed")],
         ("stpo", "stop"),
         ("repetition_penality", "repetition_penalty"),
         ("max_completion_token", "max_completion_tokens"),
@@ -249,10 +259,9 @@ def test_a_misspelt_option_fails_its_line(name, meant):
     [
         ("a.csv", "Why?,1\nHow?,2\n", "CSV or TSV"),
         ("a.TSV", "Why?\t1\n", "CSV or TSV"),
-        ("-", "id,prompt\n1,Why?\n", "CSV or TSV"),
-        ("-", "prompt\nWhy?\n", "CSV or TSV"),
         ("a.txt", 'My prompts\n\n"Row id";"Question"\n1;Why?\n', "CSV or TSV"),
-        ("a.txt", "prompt\tmax tokens\nWhy?\t3\n", "CSV or TSV"),
+        ("a.csv", "prompt,Prompt\na,b\n", "two columns called 'prompt'"),
+        ("a.csv", "id,prompt\n,\n", "has no prompts"),
         ("a.xlsx", "PK\3\4\x14\0\6\0\nabc", "binary"),
         ("-", '[\n{"prompt": "a"},\n{"prompt": "b"},\n]', "line 3: a trailing comma at column 16"),
         ("-", '[\r {\r  "prompt": "a",\r }\r]', "line 3: a trailing comma"),

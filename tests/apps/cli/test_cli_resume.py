@@ -152,6 +152,23 @@ def test_a_raw_lines_spaces_are_part_of_it(job, tmp_path):
     assert_refused(job, flags, 'spaces was ["  ", ""]')
 
 
+def test_a_line_that_differs_only_in_its_indent_may_come_and_go(job):
+    def run(*lines):
+        job.source.write_text("\n".join(lines))
+        return job.run("--no-chat", "--input-format", "text", "--prompt-logprobs", 0)
+
+    run("a", " a")
+    assert "Resuming: 2 of 3" in run("  a", "a", " a").err
+    resumed = job.records()
+    assert [len(record["prompt_logprobs"]) for record in resumed] == [3, 1, 2]
+    job.keep(2)
+    assert "Resuming: 2 of 2" in run(" a", "a").err
+    assert [len(record["prompt_logprobs"]) for record in job.records()] == [2, 1]
+    job.output.unlink()
+    run("  a", "a", " a")
+    assert job.records() == resumed
+
+
 def test_results_follow_their_lines_through_an_edit(job, tmp_path):
     job.run()
     job.source.write_text("\n".join(['{"prompt": "new"}', "", *reversed(PROMPTS)]))

@@ -1,0 +1,1 @@
+"""Runs the lines of an input file, for `specstep generate` and `specstep bench` alike."""
