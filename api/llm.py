@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing
 from dataclasses import fields
 from functools import partial
@@ -17,9 +17,11 @@ from specstep.core.outputs import RequestOutput, add_part
 from specstep.core.sampling_params import SamplingParams
 from specstep.core.validation import bad_value, check_choice
 from specstep.drafter import Drafter
+from specstep.executor import commands
 from specstep.executor.admission import Prompt, without_shared_state
 from specstep.executor.engine import Engine
 from specstep.executor.job import Job
+from specstep.executor.weight_update import update_weights
 from specstep.from_json import read_conversation
 from specstep.model_defaults import default_sampling_params
 from specstep.runtime_config import (
@@ -271,6 +273,45 @@ class LLM:
         """The form of `stream` for `async for`."""
         job = self.engine.jobs.create(prompt, params, streams=True, cache_salt=cache_salt)
         return self._read_async(job)
+
+    def update_weights(
+        self,
+        weights: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]],
+        *,
+        draft: bool = False,
+    ) -> None:
+        """Replaces some or all of the weights, between two steps, and empties the prefix cache.
+
+        The model then computes what a fresh load of the same weights would. Running requests keep
+        their tokens so far, and go on under the new weights. If anything is refused, or `weights`
+        raises, nothing has changed.
+
+        Args:
+            weights: Whole tensors under transformers' names, on any device. They are converted to
+                the type that the model was loaded in, and rounded as it was. They are only read.
+            draft: Whether they are the draft model's or the head's, rather than the target's.
+
+        Raises:
+            ValueError: A name, shape or type is wrong, the checkpoint was stored quantised, or
+                ranks that each run the script were given different tensors.
+        """
+        check_choice("draft", draft, (False, True))
+        update_weights(self.engine, weights, "draft" if draft else "target")
+
+    def sleep(self) -> None:
+        """Frees the KV caches, and moves a GPU's weights to the host, until `wake_up`.
+
+        Meanwhile running requests wait, new ones are refused, and `update_weights` works.
+        """
+        self.engine.call(commands.sleep)
+
+    def wake_up(self) -> None:
+        """Ends a `sleep`, if there is one. Requests then give what they would have without it."""
+        self.engine.call(commands.wake_up)
+
+    def reset_prefix_cache(self) -> None:
+        """Forgets every cached prefix. Running requests are computed again."""
+        self.engine.call(commands.reset_prefix_cache)
 
     def shutdown(self) -> None:
         """Aborts what is running and frees the models. Leaving a `with` block calls it."""

@@ -73,6 +73,7 @@ class Engine:
         self._begun: dict[int, Job] = {}  # By request id; used by the stepping thread alone.
         self._is_closed = False
         self._stepper: threading.Thread | None = None
+        self._commander: threading.Thread | None = None
         self._failure: SpecstepError | None = None
         self._server: threading.Thread | None = None
         self._background: threading.Thread | None = None
@@ -93,9 +94,11 @@ class Engine:
         return copy.copy(self.executor.stats)
 
     def submit(self, jobs: Iterable[Job]) -> None:
-        """Queues jobs, which all join the same step."""
+        """Queues jobs, which all join the same step. During a pause it refuses them."""
         with self._changed:
             self._check_open()
+            if self.executor.pause:
+                raise SpecstepError(str(self.executor.pause))
             self._arrivals.extend(jobs)
             self._changed.notify_all()
 
@@ -116,6 +119,7 @@ class Engine:
         with self._changed:
             self._check_open()
             self._commands.append((command, result))
+            self._commander = threading.current_thread()
             self._changed.notify_all()
         try:
             self.run_until(lambda: result.done())  # noqa: F821  The step's frames must not hold it.
@@ -130,6 +134,7 @@ class Engine:
             self.submit(jobs)
             unfinished = len(jobs)
             while unfinished:
+                self._refuse_own_pause(jobs)
                 self.run_until(lambda: any(job.has_parts() for job in jobs))
                 parts = list(chain.from_iterable(map(self.take_parts, jobs)))
                 unfinished -= sum(part.finished for part in parts)
@@ -176,7 +181,9 @@ class Engine:
         self._refuse_reentry()
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: is_done() or self._can_step())
+                # During a pause nobody announces the program's end, which `_work` watches for.
+                limit = _IDLE_SECONDS if self._background else None
+                self._changed.wait_for(lambda: is_done() or self._can_step(), limit)
                 if is_done():
                     return
             with _deferring_ctrl_c() if self._defers_ctrl_c else nullcontext():
@@ -236,6 +243,12 @@ class Engine:
         if self._stepper is threading.current_thread():
             raise SpecstepError("a command or a logits processor cannot wait for its own LLM")
 
+    def _refuse_own_pause(self, jobs: Sequence[Job]) -> None:
+        """Keeps the thread that has paused the engine, and would end that, from waiting for it."""
+        is_mine = self.executor.pause and self._commander is threading.current_thread()
+        if is_mine and not any(job.has_parts() for job in jobs):
+            raise SpecstepError(str(self.executor.pause))
+
     def _submit_in_background(self, jobs: Sequence[Job]) -> None:
         with self._changed:
             self.submit(jobs)
@@ -272,7 +285,8 @@ class Engine:
 
     def _can_step(self) -> bool:
         is_mine = self._server in (None, threading.current_thread())
-        return is_mine and not (self._stepper or self._is_closed) and self._has_work()
+        has_work = bool(self._commands) if self.executor.pause else self._has_work()
+        return is_mine and not (self._stepper or self._is_closed) and has_work
 
     def _has_work(self) -> bool:
         return bool(self._arrivals or self._begun or self._commands)
@@ -298,7 +312,7 @@ class Engine:
     def _step(self) -> None:
         if command := self._next_command():
             self._obey(command)
-        elif self._begun:
+        elif self._begun and not self.executor.pause:
             self._step_executor()
 
     def _next_command(self) -> Command[Any] | None:

@@ -125,7 +125,7 @@ class LockstepEngine(Engine):
             has_command = all(report.command or report.offers is None for report in reports)
             with self.group.promptly():
                 has_changed = self._apply(reports) or has_command
-                if self.executor.has_requests and not has_command:
+                if self.executor.has_requests and not (has_command or self.executor.pause):
                     self._step_executor()
                 elif not has_changed:
                     self._stall(reports)

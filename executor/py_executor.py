@@ -11,6 +11,7 @@ from specstep.core.validation import check_int, check_vocabulary
 from specstep.drafter import Drafter, NGramDrafter
 from specstep.executor.budget import AUTO_DRAFT_LEN, DraftBudget
 from specstep.executor.draft_checks import DraftChecks, require_side_drafts
+from specstep.executor.pause import Pause
 from specstep.executor.scheduler import Scheduler, SchedulerLimits
 from specstep.executor.stats import ExecutorStats, StageClock
 from specstep.models.engine import ModelEngine, output_of
@@ -31,6 +32,7 @@ class PyExecutor:
 
     Attributes:
         max_seq_len: The context limit: the lower of the engine's and the sampler's.
+        pause: Why an `Engine` may not run a step for now.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class PyExecutor:
         source = "head" if self.drafter.hidden_layers else "model"
         self._stats = ExecutorStats(source if self.drafter.engines else "custom")
         self._clock = StageClock(getattr(engine, "device", "cpu"))
+        self.pause = Pause()
         sampler.vocab_size = engine.vocab_size
         author = type(getattr(drafter, "beside", None) or drafter).__name__
         self._checks = DraftChecks(engine, author)

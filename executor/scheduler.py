@@ -85,6 +85,11 @@ class Scheduler:
             if not self._group_sizes[request.group]:
                 del self._group_sizes[request.group]
 
+    def preempt_all(self) -> None:
+        """Frees the running requests' caches. They wait first in line, in their order."""
+        for request in reversed(list(self.running.values())):
+            self._preempt(request)
+
     def schedule(self) -> ScheduledRequests:
         """Picks the requests, their prompt chunks and their room for drafts."""
         had_room = self._make_room()

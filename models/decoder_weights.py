@@ -9,6 +9,7 @@ from torch import Tensor
 from specstep.models.architecture import Architecture
 from specstep.models.options import EngineOptions
 from specstep.models.sharding import HeadShare, Split, SplitLinear
+from specstep.models.weight_table import Piece, WeightTable
 from specstep.models.weights import WeightSource
 from specstep.ops.backend import Backend, PackedWeight, RmsNorm
 from specstep.ops.formats import Matrix, Stored
@@ -48,6 +49,7 @@ class WeightPacker:
     Attributes:
         nbytes: The memory held by all that was packed so far.
         dtype: The stored type of the last matrix packed.
+        table: Notes where each tensor goes.
     """
 
     def __init__(
@@ -56,7 +58,9 @@ class WeightPacker:
         architecture: Architecture,
         backend: Backend,
         options: EngineOptions,
+        table: WeightTable | None = None,
     ) -> None:
+        self.table = table or WeightTable()
         self._source = source
         self._model = architecture
         self._backend = backend
@@ -78,6 +82,10 @@ class WeightPacker:
         embedding = head = self.linear([head_name], shape, outputs=vocab_size, gives_logits=True)
         if head_name != embedding_name:
             embedding = self.linear([embedding_name], shape, outputs=vocab_size)
+        else:
+            self.table.aliases = {
+                f"{name}.weight": f"{head_name}.weight" for name in (EMBEDDING, HEAD)
+            }
         progress(1, steps)
         layers = []
         for index in range(len(model.windows)):
@@ -137,10 +145,17 @@ class WeightPacker:
         """Stacks some rows of each of several layers, given as name, full shape and rows."""
         read, read_matrix = self._source.read, self._source.read_matrix
         matrices = [read_matrix(f"{name}.weight", shape)[rows] for name, shape, rows in parts]
-        bias = None
-        if has_bias:
-            bias = torch.cat([read(f"{name}.bias", shape[:1])[rows] for name, shape, rows in parts])
-        return self.pack(matrices, bias, gated, gives_logits) if len(matrices[0]) else None
+        pieces = [
+            Piece(f"{name}.weight", shape, matrix.dtype, rows)
+            for (name, shape, rows), matrix in zip(parts, matrices, strict=True)
+        ]
+        biases = []
+        for name, shape, rows in parts if has_bias else ():
+            biases.append(read(f"{name}.bias", shape[:1])[rows])
+            pieces.append(Piece(f"{name}.bias", shape[:1], biases[-1].dtype, rows))
+        self.table.expect(pieces)
+        bias = torch.cat(biases) if biases else None
+        return self.pack(matrices, bias, gated, gives_logits, pieces) if len(matrices[0]) else None
 
     def pack(
         self,
@@ -148,8 +163,9 @@ class WeightPacker:
         bias: Tensor | None = None,
         gated: bool = False,
         gives_logits: bool = False,
+        pieces: Sequence[Piece] = (),
     ) -> PackedWeight:
-        """See `Backend.pack`."""
+        """See `Backend.pack`. `pieces` says where the matrices, and then the bias, come from."""
         if len({matrix.dtype for matrix in matrices if isinstance(matrix, Tensor)}) > 1:
             matrices = [m if isinstance(m, Stored) else m.float() for m in matrices]
         quantization = (
@@ -158,6 +174,8 @@ class WeightPacker:
         weight = self._backend.pack(matrices, bias=bias, gated=gated, quantization=quantization)
         self.nbytes += weight.nbytes
         self.dtype = matrices[0].dtype
+        if pieces:
+            self.table.add_packed(pieces, self._backend, weight, self.dtype, gated, quantization)
         return weight
 
     def norm(self, name: str, size: int) -> RmsNorm:
@@ -165,4 +183,5 @@ class WeightPacker:
         stored = self._source.read(f"{name}.weight", (size,))
         weight = stored.to(self._backend.device, torch.float32, copy=True)
         self.nbytes += weight.nbytes
+        self.table.add_tensor(Piece(f"{name}.weight", (size,), stored.dtype), weight)
         return RmsNorm(weight, self._model.norm_eps)

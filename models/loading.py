@@ -1,6 +1,7 @@
 """Builds an engine from a checkpoint."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,6 +58,7 @@ def load_checkpoint(
         raise files.error(str(error)) from error
     if reason := refusals.for_unused(source.unused, checkpoint.config):
         raise files.error(reason)
+    engine.weight_table.passes_over = partial(refusals.is_passed_over, config=checkpoint.config)
     return engine
 
 
@@ -132,4 +134,4 @@ def _build(
     with explain_full_memory(options.device, "the KV cache", "lower kv_cache_tokens"):
         caches = allocate_pages(model, kv_width, num_pages, dtype, options)
         decoder = Decoder(model, weights, caches, backend, options.communicator, max_seq_len)
-    return NativeEngine(decoder, packer.nbytes, options)
+    return NativeEngine(decoder, packer.nbytes, packer.table, options)

@@ -15,6 +15,7 @@ from specstep.models.feed_checks import check_feeds, drafts_on_device
 from specstep.models.graphs import fastest_forward
 from specstep.models.options import EngineOptions
 from specstep.models.paged_cache import PagedCache
+from specstep.models.weight_table import WeightTable
 
 # Enough rows to keep the arithmetic busy; more would only add activations.
 _MAX_CPU_ROWS = 512
@@ -35,6 +36,8 @@ class NativeEngine:
         embed, output_layer: The model's own, for a head to borrow. The second applies no norm.
         cache_tokens: The cache's capacity.
         max_rows: A pass with more rows than this runs in parts.
+        weight_table, cache_tensors: Where the weights and the cache are.
+        layout_version: Rises whenever the address of any of those, or of its head's, changes.
         cuda_graphs: See `EngineOptions`.
         run_decoder: `decoder.forward`, or its CUDA graphs.
         stored_format: The format's name, if the weights were stored quantised.
@@ -42,7 +45,9 @@ class NativeEngine:
 
     stored_format: str | None = None
 
-    def __init__(self, decoder: Decoder, weight_bytes: int, options: EngineOptions) -> None:
+    def __init__(
+        self, decoder: Decoder, weight_bytes: int, weight_table: WeightTable, options: EngineOptions
+    ) -> None:
         num_pages, page_size = len(decoder.caches[0].keys), decoder.caches[0].page_size
         self.decoder = decoder
         self.cache = PagedCache(num_pages, page_size)
@@ -50,7 +55,8 @@ class NativeEngine:
         self.max_seq_len = decoder.max_positions
         self.device = decoder.backend.device
         self.kernels = decoder.backend.name
-        self.weight_bytes = weight_bytes
+        self.weight_bytes, self.weight_table = weight_bytes, weight_table
+        self.cache_tensors = [t for layer in decoder.caches for t in (layer.keys, layer.values)]
         self.quantization, self.cuda_graphs = options.quantization, options.cuda_graphs
         self.hidden_size, self.num_layers = decoder.weights.head.num_inputs, len(decoder.caches)
         self.embed, self.output_layer = (
@@ -64,6 +70,13 @@ class NativeEngine:
         self.has_spare_rows = self.device.type == "cpu"
         self.runs_side_drafts = True
         self._branched: dict[int, Feed] = {}
+        self.layout_version = 0
+        self.note_new_layout()
+
+    def note_new_layout(self) -> None:
+        """Drops all that holds an address, since this model's or its head's tensors move."""
+        self.layout_version += 1
+        decoder = self.decoder
         self.run_decoder = fastest_forward(decoder) if self.cuda_graphs else decoder.forward
 
     @property

@@ -101,13 +101,7 @@ def for_tensors(names: Collection[str]) -> str | None:
 
 def for_unused(names: Iterable[str], config: Mapping[str, Any]) -> str | None:
     """Returns why a model cannot run without these stored tensors, if any of them matters."""
-    is_multimodal = "text_config" in config
-    unused = sorted(
-        name
-        for name in names
-        if not (_HARMLESS.search(name) or _is_mtp_layer(name, config))
-        and not (is_multimodal and _OTHER_SENSES.search(name))
-    )
+    unused = sorted(name for name in names if not is_passed_over(name, config))
     if not unused:
         return None
     if reason := _telling_tensor(unused):
@@ -117,6 +111,12 @@ def for_unused(names: Iterable[str], config: Mapping[str, Any]) -> str | None:
         f"its weights hold the tensor {unused[0]}{others}, which would be left unused: "
         "config.json describes fewer layers or other parts"
     )
+
+
+def is_passed_over(name: str, config: Mapping[str, Any]) -> bool:
+    """Says whether a model's text is the same without this tensor, for which it has no place."""
+    is_other_sense = "text_config" in config and _OTHER_SENSES.search(name)
+    return bool(_HARMLESS.search(name) or _is_mtp_layer(name, config) or is_other_sense)
 
 
 def for_missing(name: str, stored: Collection[str]) -> str:

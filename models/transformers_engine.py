@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -22,6 +23,8 @@ from specstep.models.memory import (
     explain_full_memory,
 )
 from specstep.models.options import EngineOptions
+from specstep.models.refusals import is_passed_over
+from specstep.models.weight_table import WeightTable
 from specstep.ops.backend import Backend, Quantization
 from specstep.ops.select import select_backend
 
@@ -38,6 +41,7 @@ class TransformersEngine:
         device: Where the weights, the cache and the logits live.
         kernels: The name of the backend that runs the linear layers.
         weight_bytes: The memory that the weights hold.
+        weight_table: Where they are.
         cache_tokens: The most tokens that requests may reserve together.
         stored_format: The format's name, if the weights were stored quantised.
     """
@@ -49,6 +53,7 @@ class TransformersEngine:
         runner: Runner,
         backend: Backend,
         weight_bytes: int,
+        weight_table: WeightTable,
         quantization: Quantization,
         max_seq_len: int,
         cache_tokens: int,
@@ -60,6 +65,8 @@ class TransformersEngine:
         self.kernels = backend.name
         self.weight_bytes, self.is_split = weight_bytes, False
         self.quantization, self.cache_tokens = quantization, cache_tokens
+        self.weight_table = weight_table
+        self.cache_tensors: Sequence[Tensor] = ()  # Each request has its own, until it is freed.
         self._states: dict[int, SequenceState] = {}
         self._reserved: dict[int, int] = {}
 
@@ -168,14 +175,16 @@ def _build(model: Any, checkpoint: Checkpoint, options: EngineOptions) -> Transf
     max_seq_len = choose_max_seq_len(limits, options)
     backend = select_backend(options.device)
     steady = SteadyBackend(backend)
+    passes_over = partial(is_passed_over, config=checkpoint.config)
+    table = WeightTable(prefix=f"{model.base_model_prefix}.", passes_over=passes_over)
     with explain_full_memory(options.device, "the weights", 'use quantization="int8"'):
-        weight_bytes = pack_model(model, cast(Backend, steady), options)
+        weight_bytes = pack_model(model, cast(Backend, steady), options, table)
     runner = Runner(model, backend.device, checkpoint.vocab_size)
     with steady.holding():
         token_bytes = _probe(runner, checkpoint, limits[1])
     cache_tokens = count_pages(token_bytes, max_seq_len, options) * options.page_size
     return TransformersEngine(
-        runner, backend, weight_bytes, options.quantization, max_seq_len, cache_tokens
+        runner, backend, weight_bytes, table, options.quantization, max_seq_len, cache_tokens
     )
 
 

@@ -1,7 +1,7 @@
 """The operations that a model is written in, and that each device implements."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Literal, Protocol, TypeAlias
 
 import torch
@@ -209,6 +209,14 @@ class Backend(Protocol):
                 input. `"int4"` is `round_to_int4`.
         """
 
+    def memory_of(self, weight: PackedWeight) -> list[Tensor]:
+        """Returns tensors over all that `pack` wrote, which may be written while `weight` lives.
+
+        Layers that were packed alike have alike tensors. None of them shares its storage with what
+        `pack` was given, and no byte depends on two rows or holds an address.
+        """
+        return _tensors_in(weight)
+
     def linear(
         self,
         x: Tensor,
@@ -284,3 +292,11 @@ class Backend(Protocol):
         Returns:
             `[rows, heads * head_dim]` float32.
         """
+
+
+def _tensors_in(value: object) -> list[Tensor]:
+    if is_dataclass(value):
+        value = [getattr(value, field.name) for field in fields(value)]
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in _tensors_in(each)]
+    return [value] if isinstance(value, Tensor) else []

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from specstep.models.options import EngineOptions
+from specstep.models.weight_table import Piece, WeightTable
 from specstep.ops.backend import Backend, PackedWeight
 
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -24,12 +25,14 @@ class PackedMatrix:
 
     Attributes:
         shape: `[outputs, inputs]`, or the reverse if `transposed`.
+        source: The tensor that it was packed from.
     """
 
     backend: Backend
     packed: PackedWeight
     shape: torch.Size
     transposed: bool
+    source: Piece | None = None
 
     dtype = torch.float32
 
@@ -88,10 +91,13 @@ class PackedMatrix:
         return self.dense @ other
 
 
-def pack_model(model: nn.Module, backend: Backend, options: EngineOptions) -> int:
+def pack_model(
+    model: nn.Module, backend: Backend, options: EngineOptions, table: WeightTable
+) -> int:
     """Packs linear layers, experts and a tied embedding, and makes all else float32 on the device.
 
-    The modules are changed, but not the tensors that they held.
+    The modules are changed, but not the tensors that they held. `table` notes where each of
+    those goes, by its name in the model's `state_dict`.
 
     Returns:
         The bytes that the weights now take.
@@ -99,7 +105,10 @@ def pack_model(model: nn.Module, backend: Backend, options: EngineOptions) -> in
     modules = list(model.modules())
     # Embeddings come last, to find the output layer that they are tied to.
     modules.sort(key=lambda module: isinstance(module, nn.Embedding))
-    packer = _Packer(backend, options)
+    ids = {name: id(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
+    names = {key: name for name, key in reversed(ids.items())}
+    table.aliases |= {name: names[key] for name, key in ids.items() if names[key] != name}
+    packer = _Packer(backend, options, table, names)
     for done, module in enumerate(modules, 1):
         packer.convert(module)
         if options.progress:
@@ -108,7 +117,10 @@ def pack_model(model: nn.Module, backend: Backend, options: EngineOptions) -> in
 
 
 class _Packer:
-    def __init__(self, backend: Backend, options: EngineOptions) -> None:
+    def __init__(
+        self, backend: Backend, options: EngineOptions, table: WeightTable, names: Mapping[int, str]
+    ) -> None:
+        self._table, self._names = table, names
         self.nbytes = 0
         self._backend = backend
         self._quantization = options.quantization
@@ -127,27 +139,60 @@ class _Packer:
         if name == "weight" and id(parameter) in self._packed:
             return self._packed[id(parameter)]
         if name == "weight" and isinstance(module, nn.Linear | Conv1D):
-            matrix = self._pack(parameter, isinstance(module, Conv1D))
+            transposed = isinstance(module, Conv1D)
+            pieces = self._piece(parameter, transposed=transposed)
+            matrix = self._pack(parameter, transposed, pieces)
             self._packed[id(parameter)] = matrix
             return matrix
         # transformers stacks a mixture's experts, and marks their module with this attribute.
         if parameter.dim() == 3 and hasattr(module, "is_transposed"):
-            return [self._pack(expert, bool(module.is_transposed)) for expert in parameter]
+            experts, transposed = [], bool(module.is_transposed)
+            for index, expert in enumerate(parameter):
+                pieces = self._piece(parameter, rows=index, transposed=transposed)
+                experts.append(self._pack(expert, transposed, pieces, *map(_one_by_one, pieces)))
+            return experts
         moved = self._moved(parameter)
         self.nbytes += moved.nbytes
         return nn.Parameter(moved, requires_grad=False)
 
-    def _pack(self, weight: Tensor, transposed: bool) -> PackedMatrix:
+    def _pack(self, weight: Tensor, transposed: bool, *spellings: list[Piece]) -> PackedMatrix:
+        """Packs a matrix, which an update may give as any of these lists of pieces."""
         matrix = weight.detach().float() if weight.dtype == torch.float64 else weight.detach()
         part = matrix.T.contiguous() if transposed else matrix
-        packed = self._backend.pack([part], quantization=self._quantization)
+        rounding = self._quantization
+        packed = self._backend.pack([part], quantization=rounding)
         self.nbytes += packed.nbytes
-        return PackedMatrix(self._backend, packed, weight.shape, transposed)
+        result = PackedMatrix(self._backend, packed, weight.shape, transposed, *spellings[0])
+        for pieces in filter(None, spellings):
+            self._table.add_packed(pieces, self._backend, packed, part.dtype, False, rounding)
+        self._table.derived.append(partial(vars(result).pop, "dense", None))
+        return result
 
     def _moved(self, tensor: Tensor) -> Tensor:
         """Copies a tensor, so that the file that it may be mapped from can leave memory."""
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-        return tensor.detach().to(self._backend.device, dtype, copy=True)
+        moved = tensor.detach().to(self._backend.device, dtype, copy=True)
+        for piece in self._piece(tensor):
+            self._table.add_tensor(piece, moved)
+        return moved
+
+    def _piece(self, tensor: Tensor, **part: Any) -> list[Piece]:
+        """Describes a part of a tensor, unless the model does not save that tensor."""
+        name = self._names.get(id(tensor))
+        dtype = torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
+        return [Piece(name, tuple(tensor.shape), dtype, **part)] if name else []
+
+
+def _one_by_one(stacked: Piece) -> list[Piece]:
+    """Names an expert's matrices as most checkpoints store them."""
+    experts, _, kind = stacked.name.rpartition(".")
+    parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(kind, ())
+    if stacked.transposed or not parts:
+        return []
+    shape = (stacked.shape[1] // len(parts), stacked.shape[2])
+    return [
+        Piece(f"{experts}.{stacked.rows}.{part}.weight", shape, stacked.dtype) for part in parts
+    ]
 
 
 def _unpacked(value: Any) -> Any:

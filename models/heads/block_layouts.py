@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from specstep.core.validation import bad_value, check_choice, check_float, check_int
@@ -12,7 +11,7 @@ from specstep.models.decoder_weights import WeightPacker
 from specstep.models.heads.block import BlockEngine
 from specstep.models.heads.block_network import BlockNetwork, BlockParts, MarkovBias
 from specstep.models.heads.eagle_layouts import listed_layers
-from specstep.models.heads.host import Host
+from specstep.models.heads.host import Host, read_piece
 from specstep.models.weights import DecoderSource
 from specstep.ops.backend import RmsNorm
 
@@ -144,11 +143,10 @@ def _markov(
     stored_rank = source.shape(into)[-1] if source.stored_name(into) else 0
     if not (rank := check_int("markov_rank", settings.get("markov_rank", stored_rank))):
         return None
-    matrix = source.read(into, (model.vocab_rows, rank))
-    table = host.backend.pack([matrix], quantization=host.options.quantization)
+    embed = host.look_up(*read_piece(source, into.removesuffix(".weight"), model.vocab_rows, rank))
     gate = None
     if settings.get("markov_head_type") == "gated":
         gate = packer.linear([f"{_MARKOV}.gate_proj"], (rank, model.hidden_size + rank), True)
     rows, low_rank = settings.get("draft_vocab_size"), replace(model, hidden_size=rank)
     project = host.output_layer(source, packer, low_rank, rows, out_of)
-    return MarkovBias(partial(host.backend.embed, table), project, gate, final_norm)
+    return MarkovBias(embed, project, gate, final_norm)

@@ -55,10 +55,12 @@ class HeadEngine(ABC):
         max_draft_len: The most drafts that it can give in a step.
         shift: The state of position `i` is cached at `i + shift`.
         weight_bytes: What a pass reads.
+        weight_table, cache_tensors: Where its weights and its cache are.
+        is_stored_in_target: Whether its tensors are among the target's.
     """
 
     max_draft_len, shift = 64, 0
-    runs_side_drafts = is_split = False
+    runs_side_drafts = is_split = is_stored_in_target = False
 
     def __init__(self, host: Host, hidden_layers: Sequence[int], weight_bytes: int) -> None:
         self.host, self.hidden_layers, self.weight_bytes = host, list(hidden_layers), weight_bytes
@@ -68,6 +70,8 @@ class HeadEngine(ABC):
         self._left_out: set[int] = set()
         shape = (host.cache.pool.num_pages, len(hidden_layers) * host.hidden_size)
         self._last_states = torch.empty(shape, dtype=torch.float32, device=self.device)
+        self.weight_table = host.weight_table
+        self.cache_tensors = [*host.cache_tensors, self._last_states]
         self._mark = host.cache.publisher = object()
         host.cache.pool.forget_idle()
 

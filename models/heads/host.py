@@ -16,6 +16,7 @@ from specstep.models.memory import allocate_pages, cache_dtype, count_pages
 from specstep.models.native_engine import NativeEngine
 from specstep.models.options import EngineOptions
 from specstep.models.paged_cache import PagedCache
+from specstep.models.weight_table import Piece, WeightTable
 from specstep.models.weights import DecoderSource, WeightSource
 from specstep.ops.backend import AttentionSpec, KvPages, RmsNorm
 from specstep.ops.reference import rms_norm
@@ -37,6 +38,11 @@ class TargetWeights:
     source: WeightSource
     names: tuple[str, str]
     shape: tuple[int, int]
+
+    def read(self, which: int) -> tuple[Tensor, Piece]:
+        """Returns the matrix of one of the `names`, and what a copy of it must follow."""
+        matrix, piece = read_piece(self.source, self.names[which], *self.shape)
+        return matrix, piece._replace(is_targets=True)
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,7 @@ class Host:
     Attributes:
         cache: The target's pages if it has any, so that hits and preemption cover both.
         shares_pages: Whether they are.
+        weight_table, cache_tensors: Where the head's weights and its cache are.
     """
 
     def __init__(self, target: Any, options: EngineOptions, stored: TargetWeights | None) -> None:
@@ -70,16 +77,19 @@ class Host:
         self.num_layers: int = target.num_layers
         self.shares_pages = isinstance(target, NativeEngine)
         self.cache = target.cache if self.shares_pages else _own_cache(target, options)
+        self.weight_table, self.cache_tensors = WeightTable(), list[Tensor]()
 
     def packer(self, source: WeightSource, model: Architecture) -> WeightPacker:
         """Returns what packs the head's weights."""
-        return WeightPacker(source, model, self.backend, self.options)
+        return WeightPacker(source, model, self.backend, self.options, self.weight_table)
 
     def allocate(self, model: Architecture, stored: torch.dtype) -> list[KvPages]:
         """Allocates the cache of each of the head's layers."""
         options = replace(self.options, page_size=self.cache.page_size)
         kv_width, dtype = model.num_kv_heads * model.head_dim, cache_dtype(stored, options)
-        return allocate_pages(model, kv_width, self.cache.pool.num_pages, dtype, options)
+        layers = allocate_pages(model, kv_width, self.cache.pool.num_pages, dtype, options)
+        self.cache_tensors += [tensor for layer in layers for tensor in (layer.keys, layer.values)]
+        return layers
 
     def check_layers(self, layers: Sequence[int], count: int) -> None:
         """Raises `ValueError` unless these are `count` layers that the target has."""
@@ -93,24 +103,33 @@ class Host:
     def embedding(self, source: DecoderSource, model: Architecture) -> Embedding:
         """Returns the head's own embedding if it has one, and else the target's."""
         if source.stored_name(f"{EMBEDDING}.weight"):
-            matrix = source.read(f"{EMBEDDING}.weight", (model.vocab_rows, model.hidden_size))
-        elif self._stored and self.target.is_split:
-            matrix = self._stored.source.read(f"{self._stored.names[0]}.weight", self._stored.shape)
-        else:
-            return self.target.embed
-        # A pass reads a few of its rows, so it does not count towards the head's cost.
-        weight = self.backend.pack([matrix], quantization=self.options.quantization)
+            return self.look_up(*read_piece(source, EMBEDDING, model.vocab_rows, model.hidden_size))
+        if self._stored and self.target.is_split:
+            return self.look_up(*self._stored.read(0))
+        return self.target.embed
+
+    def look_up(self, matrix: Tensor, piece: Piece) -> Embedding:
+        """Packs a matrix of which a pass reads a few rows, and so adds nothing to its cost."""
+        rounding = self.options.quantization
+        weight = self.backend.pack([matrix], quantization=rounding)
+        self.weight_table.add_packed([piece], self.backend, weight, matrix.dtype, False, rounding)
         return partial(self.backend.embed, weight)
 
     def embedding_row(self, source: DecoderSource, model: Architecture, token: int) -> Tensor:
         """Returns a token's `[1, hidden]` embedding, even from the padding that a target drops."""
         if source.stored_name(f"{EMBEDDING}.weight"):
-            matrix = source.read(f"{EMBEDDING}.weight", (model.vocab_rows, model.hidden_size))
+            matrix, piece = read_piece(source, EMBEDDING, model.vocab_rows, model.hidden_size)
         elif self._stored and self.shares_pages:
-            matrix = self._stored.source.read(f"{self._stored.names[0]}.weight", self._stored.shape)
+            matrix, piece = self._stored.read(0)
         else:
-            return self.target.embed(torch.tensor([token], device=self.backend.device))
-        return matrix[token : token + 1].to(self.backend.device, torch.float32, copy=True)
+            read = partial(self.target.embed, torch.tensor([token], device=self.backend.device))
+            row = read()
+            self.weight_table.derived.append(lambda: row.copy_(read()))
+            return row
+        piece = piece._replace(rows=slice(token, token + 1))
+        row = piece.take(matrix).to(self.backend.device, torch.float32, copy=True)
+        self.weight_table.add_tensor(piece, row)
+        return row
 
     def output_layer(
         self,
@@ -125,18 +144,20 @@ class Host:
         ids = _target_ids(source, rows, model.vocab_rows)
         is_alike = self.options.quantization == getattr(self.target, "quantization", None)
         if name != HEAD or source.stored_name(f"{HEAD}.weight"):
-            matrix = source.read(f"{name}.weight", (rows, model.hidden_size))
+            matrix, piece = read_piece(source, name, rows, model.hidden_size)
         elif self._stored and (self.target.is_split or not is_alike or ids is not None):
-            matrix = self._stored.source.read(f"{self._stored.names[1]}.weight", self._stored.shape)
-            matrix = matrix if ids is None else matrix[ids]
+            matrix, piece = self._stored.read(1)
         else:
             packer.nbytes += self.target.output_layer_bytes
             return partial(_borrowed, self.target.output_layer, ids)
         if ids is None:
-            weight = packer.pack([matrix[:vocab]])
-            return lambda x, norm: self.backend.linear(x, weight, norm=norm)
-        weight, ids = packer.pack([matrix[ids < vocab]]), ids[ids < vocab].to(self.backend.device)
-        linear = self.backend.linear
+            piece = piece._replace(rows=slice(vocab))
+        else:
+            piece = piece._replace(rows=ids[ids < vocab] if piece.is_targets else ids < vocab)
+        weight, linear = packer.pack([piece.take(matrix)], pieces=[piece]), self.backend.linear
+        if ids is None:
+            return lambda x, norm: linear(x, weight, norm=norm)
+        ids = ids[ids < vocab].to(self.backend.device)
         return lambda x, norm: _widened(linear(x, weight, norm=norm), ids, vocab)
 
     def attention_specs(
@@ -152,6 +173,12 @@ class Host:
             AttentionSpec(*shared, window, layer.q_norm, layer.k_norm, **options)
             for layer, window in zip(layers, model.windows, strict=True)
         ]
+
+
+def read_piece(source: WeightSource, layer: str, *shape: int) -> tuple[Tensor, Piece]:
+    """Returns a layer's weight, and its description."""
+    matrix = source.read(f"{layer}.weight", shape)
+    return matrix, Piece(f"{layer}.weight", shape, matrix.dtype)
 
 
 def _own_cache(target: Any, options: EngineOptions) -> PagedCache:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from specstep.core.errors import ModelLoadError, SpecstepError
@@ -89,7 +90,8 @@ def _target_weights(target: Any) -> TargetWeights | None:
         return TargetWeights(source, vocabulary_names(source, model), shape)
     if target.quantization or (matrix := target.output_matrix) is None:
         return None
-    return TargetWeights(UnpackedMatrix(matrix), ("", ""), tuple(matrix.shape))
+    name = matrix.source.name.removesuffix(".weight") if matrix.source else ""
+    return TargetWeights(UnpackedMatrix(matrix), ("", name), tuple(matrix.shape))
 
 
 def _load(head: StoredHead, host: Host, layers: Sequence[int] | None) -> HeadEngine:
@@ -101,6 +103,7 @@ def _load(head: StoredHead, host: Host, layers: Sequence[int] | None) -> HeadEng
     unused = [name for name in source.unused if not name.startswith("verifier_")]
     if reason := refusals.for_unused(unused, {}):
         raise ValueError(reason)
+    head.complete(host.weight_table)
     return engine
 
 
@@ -108,6 +111,7 @@ def _load_mtp(host: Host, layers: Sequence[int] | None) -> HeadEngine:
     checkpoint = host.target.checkpoint
     stored = MtpTensors(checkpoint)
     source = DecoderSource(stored.open_first(), checkpoint.files)
+    host.weight_table.passes_over = partial(refusals.is_mtp_tensor, config=checkpoint.config)
     if stored.family == MIMO:
         engine = load_mimo(host, Architecture.from_config(checkpoint.config), source, layers)
     else:
@@ -115,6 +119,7 @@ def _load_mtp(host: Host, layers: Sequence[int] | None) -> HeadEngine:
 
         engine = load_mtp_block(host, stored, source, layers)
     stored.check_all_used(source.unused)
+    engine.is_stored_in_target = True
     if stored.num_modules > 1:
         logger.info(
             "%r has %d MTP modules; the first is used for every draft",

@@ -36,12 +36,16 @@ def load_mtp_block(
     }
     module.load_state_dict(weights, assign=True)
     del weights
-    nbytes = pack_model(module, host.backend, replace(host.options, progress=None))
+    table = host.weight_table
+    nbytes = pack_model(module, host.backend, replace(host.options, progress=None), table)
+    table.rename(stored.stored_name)
 
     shape = _vocabulary_shape(checkpoint.vocab_rows, host.hidden_size)
     own = DecoderSource(_own_vocabulary(source, stored, checkpoint), checkpoint.files)
     packer = host.packer(own, shape)
     embed, output_layer = host.embedding(own, shape), host.output_layer(own, packer, shape, None)
+    copies = dict(zip((f"{EMBEDDING}.weight", f"{HEAD}.weight"), stored.copies, strict=True))
+    table.rename(lambda name: copies.get(name, name))
     network = MtpNetwork(host, module, embed, output_layer, nbytes + packer.nbytes)
     return ShiftedEngine(host, layers, network)
 

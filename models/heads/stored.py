@@ -16,6 +16,7 @@ from specstep.core.validation import bad_value
 from specstep.models import refusals
 from specstep.models.architecture import Architecture, NotNativeError
 from specstep.models.files import CONFIG, ModelFiles, one_line
+from specstep.models.weight_table import WeightTable
 from specstep.models.weights import (
     INDEX_FILE,
     PICKLE_FILES,
@@ -26,6 +27,7 @@ from specstep.models.weights import (
 
 # EAGLE-1's config is that of a Llama with few layers, and only its tensors tell.
 _MAX_EAGLE_LAYERS = 4
+_EMBEDDING, _OUTPUT = "embed_tokens.weight", "lm_head.weight"
 _MASK_FILE = "mask_embedding.pt"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 _OTHER_NAMES = {
@@ -74,19 +76,27 @@ class StoredHead:
         """The tensors by name. EAGLE's have one spelling, whichever they are stored under."""
         if self.kind not in ("eagle", "eagle3"):
             return self._stored
-        tensors: dict[str, Tensor] = {}
-        for stored, tensor in self._stored.items():
-            name = stored.removeprefix("model.")
-            for other, usual in _OTHER_NAMES.items():
-                name = name.replace(other, usual)
-            if name in tensors:
-                raise self.files.error(f"its weights hold {name} under two names")
-            tensors[name] = tensor
-        _split_fused(tensors)
-        is_tied = self.kind == "eagle3" and self.layer_config.get("tie_word_embeddings")
-        if is_tied and "embed_tokens.weight" in tensors:
-            tensors.setdefault("lm_head.weight", tensors["embed_tokens.weight"])
+        try:
+            tensors = _in_usual_spelling(self._stored)
+        except ValueError as error:
+            raise self.files.error(str(error)) from None
+        if self._is_tied():
+            tensors[_OUTPUT] = tensors[_EMBEDDING]
         return tensors
+
+    def complete(self, table: WeightTable) -> None:
+        """Lets the table of this head, now loaded, take new tensors as these were stored."""
+        table.passes_over = frozenset(self.weights).__contains__
+        table.constants = {"d2t": self.weights["d2t"].clone()} if "d2t" in self.weights else {}
+        if self.kind in ("eagle", "eagle3"):
+            table.respell = _in_usual_spelling
+        if self._is_tied() and (embedding := table.find(_EMBEDDING)):
+            table.rename(lambda name: embedding if name == _OUTPUT else name)
+            table.aliases[_OUTPUT] = embedding
+
+    def _is_tied(self) -> bool:
+        is_tied = self.kind == "eagle3" and self.layer_config.get("tie_word_embeddings")
+        return bool(is_tied) and self._stored_names() & {_EMBEDDING, _OUTPUT} == {_EMBEDDING}
 
     def _stored_names(self) -> set[str]:
         return {name.removeprefix("model.") for name in self._stored}
@@ -180,6 +190,20 @@ def _unpickle(files: ModelFiles, path: Path) -> dict[str, Tensor]:
     if not is_flat:
         raise files.error(f"{path.name} does not hold dense tensors by name")
     return {name: tensor.detach() for name, tensor in tensors.items()}
+
+
+def _in_usual_spelling(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Renames and splits an EAGLE head's tensors."""
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in stored.items():
+        name = name.removeprefix("model.")
+        for other, usual in _OTHER_NAMES.items():
+            name = name.replace(other, usual)
+        if name in tensors:
+            raise ValueError(f"its weights hold {name} under two names")
+        tensors[name] = tensor
+    _split_fused(tensors)
+    return tensors
 
 
 def _split_fused(tensors: dict[str, Tensor]) -> None:

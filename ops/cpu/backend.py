@@ -111,6 +111,13 @@ class CpuBackend(Backend):
         self._library.pack([{"matrix": matrix, **rows}], get_num_threads())
         return _Weight(matrix, nbytes, self.path, (memory, bias))
 
+    def memory_of(self, weight: PackedWeight) -> list[Tensor]:
+        """See `Backend.memory_of`."""
+        matrix = self._matrix(weight)
+        bias_bytes = matrix.outputs * (1 + matrix.gated) * float32.itemsize
+        runs = ((matrix.data, weight.nbytes), (matrix.bias, bias_bytes))
+        return [torch.frombuffer(ffi().buffer(*run), dtype=torch.uint8) for run in runs if all(run)]
+
     def linear(
         self,
         x: Tensor,

@@ -15,6 +15,7 @@ from specstep.ranks.link import default_timeout
 from support.engines import FunctionDrafter
 from support.mpi_jobs import run_job
 from support.pairs import visible
+from support.updates import stored
 
 PROMPTS = [[1, 2, 3], [4] * 400]
 
@@ -54,6 +55,17 @@ def test_started_ranks_equal_one_rank_and_end_at_shutdown(models, monkeypatch):
         [result] = llm.generate([1], params(logits_processor=Unloadable()))
         assert "logits_processor cannot be sent" in result.outputs[0].error
         assert visible([asyncio.run(llm.generate_async(PROMPTS[0], params()))]) == expected[:1]
+
+        new, alone = stored(models / "draft"), load(models, 1)[0]
+        new = {name: new[name] for name in sorted(new)[::2]}
+        stream = llm.stream(PROMPTS[0], params())
+        next(stream), llm.sleep()
+        with pytest.raises(ValueError, match="has no tensor"):
+            llm.update_weights({"norm": new["lm_head.weight"]})
+        llm.update_weights(new), llm.update_weights(new, draft=True), llm.wake_up()
+        alone.update_weights(new)
+        assert list(stream)[-1].outputs[0].finish_reason == "length"
+        assert visible(llm.generate(PROMPTS, options)) == visible(alone.generate(PROMPTS, options))
     assert not any(child.is_running() for child in children)
 
 

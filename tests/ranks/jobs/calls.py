@@ -24,6 +24,7 @@ from support.rank_checks import (
     params,
     run_alone,
 )
+from support.updates import stored
 
 CLIENTS = [*PROMPTS, "a"]
 GREEDY = params(40, logprobs=0)
@@ -38,6 +39,18 @@ def check_chat_stream_and_lambdas_work_on_every_rank():
         parts = list(llm.stream("a", GREEDY))
         assert [token for part in parts for token in part.outputs[0].token_ids] == SOLO[1][0]
         assert_same_everywhere(parts)
+
+
+def check_weights_change_on_all_ranks_or_on_none():
+    new, norm = stored(folder("draft")), "model.norm.weight"
+    with load() as llm:
+        with pytest.raises(ValueError, match="must have the shape"):
+            llm.update_weights(new | {norm: new[norm][RANK:]})
+        with pytest.raises(ValueError, match=f"differ in the target's tensor {norm}"):
+            llm.update_weights(new | {norm: new[norm] + RANK})
+        assert visible(llm.generate("a", GREEDY)) == SOLO[1:2]
+        llm.sleep(), llm.update_weights(iter(new.items())), llm.wake_up()
+        assert visible(llm.generate("a", GREEDY)) == visible(run_alone("a", GREEDY, target="draft"))
 
 
 def check_a_bad_request_fails_alone():
