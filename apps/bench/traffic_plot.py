@@ -9,6 +9,9 @@ from specstep.apps.bench.figures import Row, Tables, group
 from specstep.apps.bench.suites.traffic_tables import LIMITS, SPEED_UPS
 from specstep.apps.terminal import printable
 
+# The drafts' points are set this far apart, so that no interval hides another.
+_APART = 1.04
+
 
 def draw(tables: Tables, title: str, path: Path) -> None:
     """Writes two panels for each precision, in the format of the path's suffix."""
@@ -17,12 +20,14 @@ def draw(tables: Tables, title: str, path: Path) -> None:
     figure = Figure(figsize=(11, 0.6 + 4 * len(precisions)), layout="constrained")
     grid = figure.subplots(len(precisions), 2, squeeze=False)
     for (gains, speeds), (precision, rows) in zip(grid, precisions.items(), strict=True):
-        for place, (draft, own) in enumerate(group(rows, "draft").items()):
+        drafts = group(rows, "draft")
+        for place, (draft, own) in enumerate(drafts.items()):
             places, colour = [row["concurrency"] for row in own], f"C{place - 1}"
             stop, label = stops.get((precision, draft)), printable(Path(draft).name)
             if (precision, draft) in stops:
-                label += f": stops paying at {stop}" if stop else ""
-                _draw_gains(gains, own, stop, color=colour)
+                label += f": no gain from {stop}" if stop else ""
+                shift = _APART ** (place - len(drafts) / 2)
+                _draw_gains(gains, own, stop, shift, color=colour)
             else:
                 label, colour = "plain decoding", "grey"
             speeds.plot(places, [row["tokens/s"] for row in own], "o-", color=colour, label=label)
@@ -36,16 +41,16 @@ def draw(tables: Tables, title: str, path: Path) -> None:
     figure.savefig(path, dpi=150)
 
 
-def _draw_gains(axes: Any, rows: list[Row], stop: int | None, **style: str) -> None:
+def _draw_gains(axes: Any, rows: list[Row], stop: int | None, shift: float, **style: str) -> None:
     rows = [row for row in rows if row["speed-up"]]
     places, gains = ([row[name] for row in rows] for name in ("concurrency", "speed-up"))
     bars = [
         [abs((row[end] or row["speed-up"]) - row["speed-up"]) for row in rows]
         for end in ("low", "high")
     ]
-    axes.errorbar(places, gains, bars, fmt="o-", capsize=4, **style)
+    axes.errorbar([shift * place for place in places], gains, bars, fmt="o-", capsize=4, **style)
     if stop:
-        axes.plot(stop, gains[places.index(stop)], "o", markersize=14, fillstyle="none", **style)
+        axes.plot(shift * stop, gains[places.index(stop)], "o", markersize=14, fillstyle="none", **style)
 
 
 def _dress(axes: Any, rows: list[Row], title: str) -> None:

@@ -13,8 +13,11 @@ from specstep.core.results import TokenLogprobs
 
 def line_to_json(line: InputLine, outcome: Order | ValueError) -> tuple[dict[str, Any], str | None]:
     """Returns the record of an input's line, and why the line failed if it did."""
-    if line.is_batch:
-        return _batch_line_to_json(line, outcome)
+    record, error = (_batch_record if line.is_batch else _own_record)(line, outcome)
+    return record | ({"metadata": line.metadata} if line.metadata else {}), error
+
+
+def _own_record(line: InputLine, outcome: Order | ValueError) -> tuple[dict[str, Any], str | None]:
     record: dict[str, Any] = {"id": line.id, "line": line.number}
     if isinstance(outcome, ValueError):
         record |= {"finish_reason": "error", "error": str(outcome)}
@@ -22,10 +25,10 @@ def line_to_json(line: InputLine, outcome: Order | ValueError) -> tuple[dict[str
         record |= result_to_json(outcome.results[0])
     if "error" in record:
         record["error"] = f"line {line.number}: {record['error']}"
-    return record | ({"metadata": line.metadata} if line.metadata else {}), record.get("error")
+    return record, record.get("error")
 
 
-def _batch_line_to_json(
+def _batch_record(
     line: InputLine, outcome: Order | ValueError
 ) -> tuple[dict[str, Any], str | None]:
     """OpenAI parts results from failures by file. In one file, every failure has an `error`."""

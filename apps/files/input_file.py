@@ -63,7 +63,8 @@ class InputLine:
         """What is copied to the result: the fields that mean nothing here, or the other columns."""
         if self.cells is not None:
             return {name: text for name, text in self.cells.items() if name not in ("id", "prompt")}
-        others = ((name, value) for name, value in self.fields.items() if name not in _OWN_FIELDS)
+        own = formats.BATCH_FIELDS if self.is_batch else _OWN_FIELDS
+        others = ((name, value) for name, value in self.fields.items() if name not in own)
         return {name: value for name, value in others if not is_option(name, value)}
 
     @property
@@ -176,6 +177,8 @@ def _as_batch_line(line: InputLine, first_lines: dict[str, int]) -> InputLine:
         error = 'it must have a "url", such as "/v1/chat/completions"'
     elif not isinstance(fields.get("body"), dict):
         error = 'it must have a "body" that is a JSON object'
+    elif line.options:
+        error = f'{min(line.options)!r} belongs in its "body"'
     # Not of the text, so that it survives another program's way of writing the same JSON.
     key = _digest(json.dumps(sorted(fields.items())))
     return InputLine(line.number, key, fields, error, is_batch=True)

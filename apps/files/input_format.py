@@ -12,7 +12,7 @@ from specstep.apps.files.table import DELIMITERS, SEPARATOR_LINE
 FORMATS = ("auto", "jsonl", "batch", "csv", "tsv", "text")
 """The values of `--input-format`."""
 
-_BATCH_FIELDS = {"custom_id", "method", "url", "body"}
+BATCH_FIELDS = {"custom_id", "method", "url", "body"}
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _HEADER_LINES = 5
@@ -43,7 +43,7 @@ def has_prompt(fields: dict[str, Any]) -> bool:
 
 def is_batch_line(fields: dict[str, Any]) -> bool:
     """Says whether a line of JSON is meant to be in OpenAI's batch format."""
-    return not has_prompt(fields) and len(_BATCH_FIELDS & fields.keys()) > 1
+    return not has_prompt(fields) and len(BATCH_FIELDS & fields.keys()) > 1
 
 
 def describe_json_error(error: json.JSONDecodeError) -> tuple[int, str]:

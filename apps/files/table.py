@@ -41,6 +41,8 @@ class Row(NamedTuple):
 
 def read_table(path: Path, lines: list[str], *, is_tsv: bool) -> list[Row]:
     """Returns the rows that are not empty, or raises `ValueError` if none names a prompt."""
+    if not _has_text(lines):
+        return []
     csv.field_size_limit(sys.maxsize)
     delimiters = "\t" + DELIMITERS if is_tsv else DELIMITERS
     if hint := SEPARATOR_LINE.fullmatch(lines[0].strip(" ")):

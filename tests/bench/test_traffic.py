@@ -108,7 +108,7 @@ def test_the_spread_is_students_interval(count):
         ((2, 1.01, 1), 0.001, 1, 4),
         ((2, 1.9, 1.5), 0.01, 16, None),
         ((0.9, 0.8, 0.7), 0.01, None, 1),
-        ((2, 1.1, 1.1), 0.2, 1, None),
+        ((2, 1.1, 1), 0.2, 1, None),
     ],
 )
 def test_the_limit_is_where_the_gain_ends(gains, noise, paying, stop):

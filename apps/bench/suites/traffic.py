@@ -71,7 +71,7 @@ def _specs(run: Run, traffic: Traffic, precision: str) -> dict[str, TrafficSpec]
 
 
 def _usable_lines(run: Run, traffic: Traffic, spec: TrafficSpec) -> list[InputLine]:
-    labels = {"suite": "traffic", "kind": "errors"}
+    labels = {"suite": "traffic", "kind": "checking the lines"}
     errors = run.ask(labels, spec, TrafficEngine.find_errors, traffic.lines)
     for error in islice(errors.values(), _SHOWN_ERRORS):
         run.say(f"warning: {error}")

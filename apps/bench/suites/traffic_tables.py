@@ -12,8 +12,9 @@ SPEED_UPS = "Your traffic: new tokens over the whole time, and the speed-up's 95
 LIMITS = "Where drafting stops paying"
 PAYS, UNCLEAR, DOES_NOT_PAY = "pays", "unclear", "does not pay"
 
-# `auto` ends up near 1 rather than below it, so a gain that is no larger counts as none.
-_NO_GAIN = 1.02
+# `auto` ends up near 1 rather than below it, so a gain that is no larger counts as none,
+# provided that the interval rules out one that would matter.
+_NO_GAIN, _REAL_GAIN = 1.02, 1.1
 
 
 def summarize(records: list[Record]) -> Tables:
@@ -22,7 +23,7 @@ def summarize(records: list[Record]) -> Tables:
     parts = group(timings, "precision", "case").values()
     rows = [row for part in parts for row in _compare(part)]
     rows.sort(key=lambda row: row["concurrency"])
-    drafts = group((row for row in rows if "verdict" in row), "precision", "draft")
+    drafts = group((row for row in rows if row["verdict"]), "precision", "draft")
     return {SPEED_UPS: rows, LIMITS: list(map(_limit, drafts.values()))}
 
 
@@ -42,7 +43,7 @@ def _compare(records: list[Record]) -> Iterator[Row]:
         row = {"precision": own[0]["precision"], "concurrency": int(own[0]["case"].split()[0])}
         row["draft"] = "none" if name == PLAIN else name.removeprefix(SPECULATIVE)
         row["tokens/s"] = totals.throughput
-        row |= dict.fromkeys(("speed-up", "low", "high"))
+        row |= dict.fromkeys(("speed-up", "low", "high", "verdict"))
         if name != PLAIN:
             row |= _speed_up([(r, plain[r["turn"]]) for r in own if r["turn"] in plain])
         row["seconds a line"] = ratio(totals["line_seconds"], totals["answered"])
@@ -60,7 +61,10 @@ def _speed_up(turns: list[tuple[Record, Record]]) -> Row:
     if overall is None or factor is None:
         return {"speed-up": overall, "verdict": UNCLEAR}
     low, high = overall / factor, overall * factor
-    verdict = DOES_NOT_PAY if overall <= _NO_GAIN else PAYS if low > 1 else UNCLEAR
+    if overall <= _NO_GAIN:
+        verdict = DOES_NOT_PAY if high < _REAL_GAIN else UNCLEAR
+    else:
+        verdict = PAYS if low > 1 else UNCLEAR
     return {"speed-up": overall, "low": low, "high": high, "verdict": verdict}
 
 

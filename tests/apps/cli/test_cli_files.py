@@ -262,6 +262,7 @@ def test_a_misspelt_option_fails_its_line(name, meant):
         ("a.txt", 'My prompts\n\n"Row id";"Question"\n1;Why?\n', "CSV or TSV"),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns called 'prompt'"),
         ("a.csv", "id,prompt\n,\n", "has no prompts"),
+        ("a.csv", "", "has no prompts"),
         ("a.xlsx", "PK\3\4\x14\0\6\0\nabc", "binary"),
         ("-", '[\n{"prompt": "a"},\n{"prompt": "b"},\n]', "line 3: a trailing comma at column 16"),
         ("-", '[\r {\r  "prompt": "a",\r }\r]', "line 3: a trailing comma"),

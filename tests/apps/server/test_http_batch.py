@@ -82,11 +82,13 @@ def test_a_bad_line_fails_alone(batch):
         '"method"': good | {"custom_id": "b", "method": "GET"},
         '"body"': good | {"custom_id": "c", "body": "x"},
         "'/v1/embeddings' is not one of": line("d", "/v1/embeddings", input="x"),
+        "'seed' belongs in": good | {"custom_id": "f", "seed": 1},
         "cannot stream": line("e", messages=HELLO, stream=True),
     }
-    run = batch([good, *causes.values()])
+    run = batch([good | {"shop": 1}, *causes.values()])
     first, *failed = run.records
     assert run.status == 1 and first["response"]["status_code"] == 200
+    assert first["metadata"] == {"shop": 1}
     assert run.err.count("asks for 'gpt-4o-mini'") == 1
     for number, (cause, record) in enumerate(zip(causes, failed, strict=True), 2):
         assert record["error"]["message"].startswith(f"line {number}: ") and record["error"]["code"]
