@@ -50,7 +50,9 @@ def _draw_gains(axes: Any, rows: list[Row], stop: int | None, shift: float, **st
     ]
     axes.errorbar([shift * place for place in places], gains, bars, fmt="o-", capsize=4, **style)
     if stop:
-        axes.plot(shift * stop, gains[places.index(stop)], "o", markersize=14, fillstyle="none", **style)
+        axes.plot(
+            shift * stop, gains[places.index(stop)], "o", markersize=14, fillstyle="none", **style
+        )
 
 
 def _dress(axes: Any, rows: list[Row], title: str) -> None:

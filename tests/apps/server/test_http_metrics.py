@@ -18,7 +18,10 @@ def test_the_manuals_metrics_and_reasons_are_those_served(pair):
         page = Metrics(llm.engine, "tiny").render().decode()
     samples = [s for family in text_string_to_metric_families(page) for s in family.samples]
     values = {
-        (s.name.removeprefix("specstep:"), s.labels.get("reason") or s.labels.get("source")): s.value
+        (
+            s.name.removeprefix("specstep:"),
+            s.labels.get("reason") or s.labels.get("source"),
+        ): s.value
         for s in samples
     }
     assert values["spec_decode_auto_skips_total", "switched_off"] == 3
