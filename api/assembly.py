@@ -49,6 +49,8 @@ def assemble(settings: Settings, ranks: Communicator) -> tuple[Checkpoint, PyExe
             tokenizer=None,
             revision=settings.draft_revision,
             quantization=settings.draft_quantization,
+            dtype="auto",
+            adapter=None,
             max_seq_len=None,
             backend="auto",
             cache_fraction=fraction and fraction * (1 - _TARGET_PART),
@@ -105,6 +107,8 @@ def open_checkpoint(settings: Settings, ranks: Communicator, role: str = "model"
         trust_remote_code=settings.trust_remote_code,
         communicator=ranks,
         may_be_head=role == "draft",
+        adapter=settings.adapter,
+        dtype=settings.resolve_dtype(),
     )
     if ranks.size > 1:
         require_same(ranks, {f"the {role}": checkpoint.fingerprint})
@@ -113,6 +117,8 @@ def open_checkpoint(settings: Settings, ranks: Communicator, role: str = "model"
 
 def open_draft(settings: Settings, ranks: Communicator, target: Checkpoint) -> Draft:
     """Opens `settings.model` as a draft model or a head, and refuses one that does not suit."""
+    if settings.model == MTP and (settings.adapter is not None or settings.resolve_dtype()):
+        raise ValueError('adapter and dtype apply to a whole model, not to "mtp"')
     draft = MTP if settings.model == MTP else open_checkpoint(settings, ranks, "draft")
     if not isinstance(draft, Checkpoint):
         check_fit(draft, target)
@@ -124,7 +130,7 @@ def open_draft(settings: Settings, ranks: Communicator, target: Checkpoint) -> D
 
 def load_target(checkpoint: Checkpoint, settings: Settings, ranks: Communicator) -> Any:
     """Loads a model split over the ranks, as an engine that knows them and its checkpoint."""
-    engine: Any = load_checkpoint(checkpoint, _options(settings, ranks, "target"))
+    engine: Any = load_checkpoint(checkpoint, _options(settings, ranks, "target", checkpoint))
     require_same(ranks, {"the kernels": engine.kernels})
     engine.checkpoint, engine.communicator = checkpoint, ranks
     engine.tokenizer, engine.eos_token_ids = checkpoint.tokenizer, checkpoint.eos_token_ids
@@ -139,19 +145,23 @@ def load_draft(draft: Draft, settings: Settings, target: Any) -> Any:
     checkpoint, translation = draft
     # Only through shared memory does a small model gain more by a split than it spends on it.
     ranks = target.communicator
-    options = _options(settings, ranks if shares_memory(ranks) else OwnCopy(ranks), "draft")
+    ranks = ranks if shares_memory(ranks) else OwnCopy(ranks)
+    options = _options(settings, ranks, "draft", checkpoint)
     # Its tokens may be dearer than the target's, and it has only the memory that is left.
     options = dataclasses.replace(options, max_cache_tokens=target.cache_tokens)
     engine = load_checkpoint(checkpoint, options)
     return TranslatedEngine(engine, translation) if translation else engine
 
 
-def _options(settings: Settings, ranks: Communicator, role: str) -> EngineOptions:
+def _options(
+    settings: Settings, ranks: Communicator, role: str, checkpoint: Checkpoint | None = None
+) -> EngineOptions:
     device, quantization = settings.resolve_device(), settings.quantization
     if device.type == "cuda" and device.index is None:  # Each thread has its own current GPU.
         device = torch.device("cuda", torch.cuda.current_device())
     if quantization == "auto":
-        quantization = "int8" if device.type == "cpu" else None
+        is_quantised = checkpoint and checkpoint.stored_format
+        quantization = "int8" if device.type == "cpu" and not is_quantised else None
     return EngineOptions(
         device=device,
         quantization=quantization,

@@ -45,7 +45,8 @@ class LLM:
     """A target model and an optional draft. Calls from any threads share its batches.
 
     Args:
-        model: A hub name, a folder, or a transformers model, which is left as it is.
+        model: A hub name, a folder, a GGUF file, `"repository:Q4_K_M"` for one on the hub, or a
+            transformers model, which is left as it is.
         tokenizer: Replaces the target's own: a tokenizer, or the name or folder of a model.
         draft: A smaller model with any tokenizer, a draft head, `"mtp"` for the target's own
             prediction layer, `"ngram"`, or a `Drafter`.
@@ -60,6 +61,8 @@ class LLM:
         quantization: `"int8"` or `"int4"` rounds the target. Otherwise its weights stay as stored.
         draft_quantization: `"auto"` makes the draft as cheap as pays on the device; `None` leaves
             it as stored.
+        dtype: `"bfloat16"`, `"float16"` or `"float32"` converts the target's weights.
+        adapter: The folder or hub name of a LoRA adapter, which is merged into the target.
         tensor_parallel_size: The number of ranks that the target is split over. Under `mpirun`
             or `torchrun` it is all of them unless it is 1; otherwise it starts the other ranks.
         communicator: A `torch.distributed` group or an mpi4py communicator to split the target
@@ -105,6 +108,8 @@ class LLM:
         enable_mixed_sampler: bool = True,
         quantization: Literal["int8", "int4"] | None = None,
         draft_quantization: Literal["auto", "int8", "int4"] | None = "auto",
+        dtype: str | torch.dtype = "auto",
+        adapter: str | os.PathLike[str] | None = None,
         tensor_parallel_size: int | None = None,
         communicator: Any = None,
         strict_ranks: bool = False,

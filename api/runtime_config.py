@@ -13,7 +13,7 @@ from specstep.settings import Settings
 _SPLIT = "a model is split by tensor_parallel_size"
 _CACHE_TYPE = "the cache's type follows the weights and the device"
 _WHOLE_ATTENTION = "attention is as the model's config says"
-_LORA = "merge the adapter into the weights"
+_LORA = "give one adapter, which is merged at load, as LLM(adapter=...)"
 
 LLM_ARGUMENTS = OtherArguments(
     tuning="""

@@ -13,8 +13,11 @@ from specstep.core.tree import check_tree_size
 from specstep.core.validation import bad_value, check_choice, check_int
 from specstep.drafter import Drafter
 from specstep.drafter.pattern_pool import PoolRule
+from specstep.models.weights import DTYPES
 
 _COUNTS = ("max_seq_len", "kv_cache_tokens", "tensor_parallel_size")
+# vLLM's other names.
+_DTYPES = {"auto": None, **DTYPES, "half": torch.float16, "float": torch.float32}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,8 @@ class Settings:
     enable_mixed_sampler: bool = True
     quantization: Literal["auto", "int8", "int4"] | None = None
     draft_quantization: Literal["auto", "int8", "int4"] | None = "auto"
+    dtype: str | torch.dtype = "auto"
+    adapter: str | os.PathLike[str] | None = None
     tensor_parallel_size: int | None = None
     strict_ranks: bool = False
     random_seed: int | None = None
@@ -51,7 +56,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike | torch.nn.Module):
-            raise bad_value("model", self.model, "a hub name, a folder or a transformers model")
+            raise bad_value(
+                "model", self.model, "a hub name, a folder, a GGUF file or a transformers model"
+            )
         is_tokenizer = hasattr(self.tokenizer, "added_tokens_decoder")
         if not (is_tokenizer or isinstance(self.tokenizer, str | os.PathLike | None)):
             raise bad_value(
@@ -61,6 +68,9 @@ class Settings:
             raise bad_value("draft", self.draft, 'a model, a head, "mtp", "ngram" or a Drafter')
         if self.draft_len != "auto":
             check_int('draft_len, if not "auto",', self.draft_len, 0, MAX_DRAFT_LEN)
+        if not isinstance(self.adapter, str | os.PathLike | None):
+            raise bad_value("adapter", self.adapter, "the folder or hub name of a LoRA adapter")
+        self.resolve_dtype()
         self.resolve_layers()
         check_tree_size(
             self.max_total_draft_tokens, 1 if self.draft_len == "auto" else self.draft_len
@@ -79,6 +89,12 @@ class Settings:
         check_int("max_num_tokens", self.max_num_tokens, 1)
         if self.random_seed is not None:
             check_int("random_seed", self.random_seed, -(2**63), 2**64 - 1)
+
+    def resolve_dtype(self) -> torch.dtype | None:
+        """Returns the type to convert the weights to, or `None` to keep them as stored."""
+        name = str(self.dtype).removeprefix("torch.")
+        check_choice("dtype", name, tuple(_DTYPES))
+        return _DTYPES[name]
 
     def resolve_layers(self) -> list[int] | None:
         """Returns `draft_layers` as `Feed.hidden_layers`."""

@@ -30,11 +30,11 @@ from specstep.ranks.torch_world import join_torchrun
 from specstep.settings import Settings
 
 # Hosts may keep a model in different places, so models are compared by content instead.
-_MODEL_SETTINGS = ("model", "tokenizer", "revision", "draft_revision")
+_MODEL_SETTINGS = ("model", "tokenizer", "adapter", "dtype", "revision", "draft_revision")
 _LOCAL_SETTINGS = (*_MODEL_SETTINGS, "tensor_parallel_size", "progress")
 _ENGINE_OPTIONS = (
     "tokenizer quantization tensor_parallel_size device max_seq_len max_batch_size kv_cache_tokens "
-    "backend revision trust_remote_code progress draft_layers"
+    "backend revision trust_remote_code progress draft_layers dtype adapter"
 )
 
 
@@ -77,14 +77,14 @@ def load_engine(
     calls on it.
 
     Args:
-        model: A hub name, a folder, or a transformers model. A draft may be a head, or `"mtp"`.
+        model: As for `LLM`. A draft may be a head, or `"mtp"`.
         draft_for: The target's engine, if this is its draft. It then speaks the target's token
             ids, joins its ranks, is on its device, and by default is as cheap as pays there.
         communicator: A `torch.distributed` group or an mpi4py communicator to split the model
             over, instead of all ranks.
         **options: `tokenizer`, `quantization`, `tensor_parallel_size`, `device`, `max_seq_len`,
             `max_batch_size`, `kv_cache_tokens`, `backend`, `revision`, `trust_remote_code`,
-            `progress` and `draft_layers`, as for `LLM`.
+            `progress`, `draft_layers`, `dtype` and `adapter`, as for `LLM`.
 
     Returns:
         A `ModelEngine` and `BoundedCache`. A target's also has `tokenizer`, `eos_token_ids`, and

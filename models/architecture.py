@@ -166,7 +166,10 @@ def _rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
     if parameters["rope_type"] == "dynamic":
         # Dynamic scaling starts only beyond `max_position_embeddings`, where no sequence goes.
         parameters["rope_type"] = "default"
-    if parameters["rope_type"] not in tuple(SCALINGS):
+    # With two lists of factors, a position's angle depends on the sequence's length.
+    short, long = parameters.get("short_factor"), parameters.get("long_factor")
+    varies = parameters["rope_type"] == "longrope" and not (short and short == long)
+    if parameters["rope_type"] not in tuple(SCALINGS) or varies:
         raise NotNativeError(f"the rotary scaling {parameters['rope_type']!r}")
     if parameters["partial_rotary_factor"] not in (None, 1):
         raise NotNativeError("a partial rotary embedding")

@@ -1,16 +1,30 @@
 """A model as it is stored: its configuration, tokenizer and weights."""
 
 import copy
-import hashlib
-import json
 import os
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from specstep.models import refusals
+from specstep.models.changes import ChangedWeights, Changes
 from specstep.models.files import CONFIG, ModelFiles
+from specstep.models.gguf.names import models_among
+from specstep.models.quantised.scheme import Scheme, read_scheme
+from specstep.models.quantised.weights import QuantisedWeights
 from specstep.models.tokenizer import count_ids, load_tokenizer
-from specstep.models.weights import INDEX_FILE, SINGLE_FILE, SafetensorsWeights
+from specstep.models.weights import (
+    DTYPES,
+    INDEX_FILE,
+    SINGLE_FILE,
+    SafetensorsWeights,
+    digest_weights,
+)
+from specstep.ops.formats import Matrix, dense
 
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version")
 
@@ -23,37 +37,56 @@ class Checkpoint:
     Attributes:
         name: The hub name or folder, as given.
         files: Its files.
-        config: The content of `config.json`.
+        config: The content of `config.json`, but for how the weights are quantised.
         trust_remote_code: Whether code that comes with the model may run.
         stored_format: The format's name, if the weights are stored quantised.
+        changes: What is done to the weights as they are read.
     """
 
     stored_format: str | None = None
+    changes = Changes()
+    _scheme: Scheme | None = None
 
-    def __init__(self, files: ModelFiles, *, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, files: ModelFiles, *, trust_remote_code: bool = False, is_own_adapter: bool = False
+    ) -> None:
         config, adapter = files.read_json(CONFIG), files.read_json("adapter_config.json")
-        if adapter is not None:
+        if adapter is not None and not (is_own_adapter and config):
             has_base = any(name in files.names() for name in (SINGLE_FILE, INDEX_FILE))
             raise files.error(refusals.adapter(adapter, has_base=has_base))
         if config is None:
             raise files.error(refusals.for_files(files.names()) or f"the folder has no {CONFIG}")
-        if reason := refusals.for_config(config) or _modelopt_refusal(files):
+        if reason := refusals.for_config(config):
             raise files.error(reason)
+        self._scheme = read_scheme(files, config)
+        if self._scheme:
+            self.stored_format, config = self._scheme.name, _without_quantisation(config)
         self.name = files.name
         self.files = files
         self.config = config
         self.trust_remote_code = trust_remote_code
 
-    @classmethod
+    @staticmethod
     def open(
-        cls,
         model: str | os.PathLike[str],
         *,
         revision: str | None = None,
         trust_remote_code: bool = False,
-    ) -> Self:
-        """Opens a folder or a hub model. The cache stands in for a hub that gives no answer."""
-        return cls(ModelFiles(model, revision), trust_remote_code=trust_remote_code)
+    ) -> "Checkpoint":
+        """Opens a folder, a GGUF file or a hub model. The cache stands in for a silent hub."""
+        return Checkpoint.of(ModelFiles(model, revision), trust_remote_code=trust_remote_code)
+
+    @staticmethod
+    def of(files: ModelFiles, **options: bool) -> "Checkpoint":
+        """Opens files of either format. The options are the constructor's."""
+        has_config = not files.gguf and files.find(CONFIG)
+        if not (files.gguf or has_config) and len(models := models_among(files.names())) == 1:
+            files.gguf = models[0]
+        if not files.gguf:
+            return Checkpoint(files, **options)
+        from specstep.models.gguf.checkpoint import GgufCheckpoint
+
+        return GgufCheckpoint(files)
 
     @property
     def own_class(self) -> str | None:
@@ -68,8 +101,27 @@ class Checkpoint:
         return self.files.read_json("generation_config.json") or {}
 
     @cached_property
-    def weights(self) -> SafetensorsWeights:
-        """The tensors by name, each read when it is used."""
+    def weights(self) -> Mapping[str, Matrix]:
+        """The tensors by transformers' names, each read and changed when it is used."""
+        if not self.changes:
+            return self.base_weights
+        is_tied = bool(self.text_setting("tie_word_embeddings"))
+        return ChangedWeights(self.base_weights, self.changes, is_tied)
+
+    @cached_property
+    def base_weights(self) -> Mapping[str, Matrix]:
+        """The same without the changes."""
+        stored = self.file_tensors
+        if self._scheme is None:
+            return stored
+        assert isinstance(stored, SafetensorsWeights)
+        named = self.text_setting("dtype") or self.text_setting("torch_dtype")
+        dtype = DTYPES.get(str(named), torch.bfloat16)
+        return QuantisedWeights(stored, self._scheme, dtype, self.files)
+
+    @cached_property
+    def file_tensors(self) -> Mapping[str, Tensor]:
+        """The tensors as the files name and pack them."""
         named = self.config.get("transformers_weights")
         # transformers would read that file even if it is pickled.
         if named not in (None, SINGLE_FILE, INDEX_FILE):
@@ -79,7 +131,27 @@ class Checkpoint:
             )
         # These come first, so that a cache which has the weights lacks nothing else offline.
         _ = self.generation_config, self.tokenizer
-        return SafetensorsWeights(self.files, prefers_index=named == INDEX_FILE)
+        return SafetensorsWeights(
+            self.files, prefers_index=named == INDEX_FILE, may_be_quantised=bool(self._scheme)
+        )
+
+    @property
+    def packing(self) -> dict[str, Any]:
+        """What the meaning of `file_tensors` depends on, beside the config."""
+        return asdict(self._scheme) if self._scheme else {}
+
+    def check_unused(self, names: Collection[str]) -> None:
+        """Raises `ModelLoadError` if the model would need any of these tensors."""
+        if self.stored_format == "GPTQ":  # AutoGPTQ gives every layer a bias, if only of zeros.
+            weights = self.base_weights
+            zeros = {
+                n
+                for n in names
+                if n.endswith(".bias") and n in weights and not dense(weights[n]).any()
+            }
+            names = set(names) - zeros
+        if reason := refusals.for_unused(names, self.config):
+            raise self.files.error(reason)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -123,9 +195,8 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """A hash of the configuration and of every tensor, wherever they are stored."""
         config = {key: value for key, value in self.config.items() if key not in _INCIDENTAL_KEYS}
-        tensors = {name: self.weights.digest(name) for name in self.weights}
-        content = [config, tensors, self.vocab_size, self.eos_token_ids]
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+        settings = [config, self.packing, self.changes.describe()]
+        return digest_weights(self.file_tensors, [settings, self.vocab_size, self.eos_token_ids])
 
     def _token_ids(self, value: Any) -> list[int]:
         ids = [i for i in (value if isinstance(value, list) else [value]) if i is not None]
@@ -151,10 +222,8 @@ class Checkpoint:
         return nested.get(key) if value is None and isinstance(nested, dict) else value
 
 
-def _modelopt_refusal(files: ModelFiles) -> str | None:
-    """NVIDIA's ModelOpt describes its quantisation in a file of its own."""
-    content = files.read_json("hf_quant_config.json") or {}
-    settings = content.get("quantization", content)
-    if isinstance(settings, dict) and (kind := settings.get("quant_algo")):
-        return refusals.quantised(f"ModelOpt's {kind}, see hf_quant_config.json")
-    return None
+def _without_quantisation(config: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in refusals.QUANTISATION_KEYS}
+    if isinstance(nested := kept.get("text_config"), dict):
+        kept["text_config"] = _without_quantisation(nested)
+    return kept

@@ -3,7 +3,6 @@
 import codecs
 import json
 import os
-import re
 import tempfile
 import textwrap
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from specstep.core.errors import ModelLoadError
 from specstep.models import refusals
+from specstep.models.gguf import names as gguf_names
 
 if TYPE_CHECKING:
     from specstep.models.hub import Snapshot
@@ -32,24 +32,35 @@ class ModelFiles:
         name: The hub name or folder, as given.
         folder: Where the files are; for a hub model, its snapshot in the cache.
         commit: The hub commit that every file comes from; `None` for a folder.
+        gguf: The name of the GGUF file within the folder, if the model is one.
     """
+
+    gguf: str | None = None
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(model)
         self.folder = Path(os.path.expanduser(self.name))
         self.commit: str | None = None
         self._snapshot: Snapshot | None = None
-        if self.name and os.path.isdir(self.folder):
-            if revision is not None:
-                raise self.error(f"it is a folder, so it has no revision {revision!r}")
-            return
-        if os.path.isfile(self.folder):
-            reason = refusals.for_files([self.folder.name])
-            raise self.error(reason or "it is a file; name the folder that holds config.json")
-        if isinstance(model, os.PathLike) or self.name.startswith(("/", ".", "~")):
-            raise self.error("there is no such folder")
-        self._snapshot = self._open_snapshot(revision)
-        self.folder, self.commit = self._snapshot.folder, self._snapshot.commit
+        # llama.cpp names one of a repository's files as `repository:Q4_K_M`.
+        place, colon, tag = self.name.rpartition(":")
+        if not (colon and tag) or os.path.exists(self.folder):
+            place, tag = self.name, ""
+        self.folder = Path(os.path.expanduser(place))
+        if place and os.path.exists(self.folder):
+            self._open_local(revision)
+        elif isinstance(model, os.PathLike) or _looks_local(place):
+            raise self.error(f"there is no such {'file' if _names_gguf(place) else 'folder'}")
+        else:
+            self._snapshot = self._open_snapshot(place, revision)
+            self.folder, self.commit = self._snapshot.folder, self._snapshot.commit
+        if tag:
+            self._choose_gguf(tag)
+
+    @property
+    def config_name(self) -> str:
+        """What an error calls the place that describes the model."""
+        return "its header" if self.gguf else CONFIG
 
     @property
     def is_cache_only(self) -> bool:
@@ -59,7 +70,9 @@ class ModelFiles:
     def names(self) -> list[str]:
         """Lists the files, to explain what was found in place of those that were wanted."""
         on_hub = self._snapshot.listing() if self._snapshot else []
-        return on_hub or [path.name for path in self.folder.glob("*")]
+        # Repositories keep the parts of a large GGUF file in a folder of their own.
+        paths = [*self.folder.glob("*"), *self.folder.glob(f"*/*{gguf_names.SUFFIX}")]
+        return on_hub or [path.relative_to(self.folder).as_posix() for path in paths]
 
     def error(self, reason: str) -> ModelLoadError:
         """Builds the error that says why this model cannot be loaded."""
@@ -109,7 +122,32 @@ class ModelFiles:
                     twin.symlink_to(path.resolve())
             yield Path(scratch)
 
-    def _open_snapshot(self, revision: str | None) -> "Snapshot":
+    def _open_local(self, revision: str | None) -> None:
+        is_folder = self.folder.is_dir()
+        if revision is not None:
+            kind = "folder" if is_folder else "file"
+            raise self.error(f"it is a {kind}, so it has no revision {revision!r}")
+        if is_folder:
+            return
+        try:
+            is_gguf = self.folder.is_file() and gguf_names.is_gguf(self.folder)
+        except OSError as error:
+            raise self.error(f"it cannot be read: {one_line(error)}") from error
+        if not is_gguf:
+            reason = refusals.for_files([self.folder.name])
+            raise self.error(reason or "it is a file; name the folder that holds config.json")
+        self.folder, self.gguf = self.folder.parent, self.folder.name
+
+    def _choose_gguf(self, tag: str) -> None:
+        if self.gguf:
+            raise self.error(f"it is one file, so it has no version {tag!r}")
+        try:
+            self.gguf = tag if _names_gguf(tag) else gguf_names.choose(self.names(), tag)
+        except ValueError as error:
+            where = " (the hub cannot be reached, so only the cache was searched)"
+            raise self.error(f"{error}{where * self.is_cache_only}") from None
+
+    def _open_snapshot(self, repository: str, revision: str | None) -> "Snapshot":
         from huggingface_hub import errors
 
         from specstep.models.hub import Snapshot
@@ -117,11 +155,9 @@ class ModelFiles:
         version = "" if revision is None else f" at revision {revision!r}"
         absent = f"it is not a folder, and no {CONFIG} is cached or online{version}"
         try:
-            return Snapshot(self.name, revision)
+            return Snapshot(repository, revision)
         except errors.HFValidationError as error:
-            # llama.cpp names a GGUF file as `repository:Q4_K_M`.
-            file = re.sub(r":(i?q\d\w*|b?f16|f32)$", ".gguf", self.name, flags=re.IGNORECASE)
-            raise self.error(refusals.for_files([file]) or absent) from error
+            raise self.error(refusals.for_files([self.name]) or absent) from error
         except errors.GatedRepoError as error:
             raise self._download_error(CONFIG, error) from error
         except (
@@ -141,6 +177,14 @@ class ModelFiles:
         if isinstance(error, errors.GatedRepoError):
             return self.error("it is gated; accept its licence and set HF_TOKEN")
         return self.error(f"downloading {filename} failed: {one_line(error.__cause__ or error)}")
+
+
+def _names_gguf(name: str) -> bool:
+    return name.lower().endswith(gguf_names.SUFFIX)
+
+
+def _looks_local(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or name.endswith(gguf_names.SUFFIX)
 
 
 def _has_byte_order_mark(path: Path) -> bool:

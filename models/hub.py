@@ -73,6 +73,8 @@ class Snapshot:
                 commit = Path(cached).parent.name
                 if commit == revision or not self.is_online:
                     return commit
+        if (cached := self._commit_with_gguf()) and not self.is_online:
+            return cached
         try:
             commit = Path(hub.hf_hub_download(name, _LANDMARKS[0], revision=revision)).parent.name
         except errors.EntryNotFoundError:
@@ -82,6 +84,18 @@ class Snapshot:
             commit = info.sha
         self.is_online = True
         return commit
+
+    def _commit_with_gguf(self) -> str | None:
+        """Looks in the cache for GGUF files, whose repository may have none of the landmarks."""
+        snapshots = cached_snapshots(self._name)
+        for path in snapshots.glob("*/**/*.gguf"):
+            commit, *inside = path.relative_to(snapshots).parts
+            found = hub.try_to_load_from_cache(
+                self._name, "/".join(inside), revision=self._revision
+            )
+            if isinstance(found, str) and Path(found) == path:
+                return commit
+        return None
 
     def _info(self, revision: str) -> hub.ModelInfo | None:
         timeout = constants.HF_HUB_ETAG_TIMEOUT

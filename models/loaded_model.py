@@ -1,20 +1,22 @@
 """Models and tokenizers that the user has loaded already."""
 
-import hashlib
 import os
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import nn
 
 from specstep.core.errors import ModelLoadError
 from specstep.core.validation import bad_value
 from specstep.models import refusals
+from specstep.models.adapter import Adapter
+from specstep.models.changes import Changes
 from specstep.models.checkpoint import Checkpoint
 from specstep.models.files import CONFIG, ModelFiles
 from specstep.models.heads.stored import StoredHead
 from specstep.models.tokenizer import count_ids, load_tokenizer
-from specstep.models.weights import digest_tensor
+from specstep.models.weights import digest_weights
 from specstep.ranks.communicator import Communicator
 
 
@@ -51,6 +53,8 @@ class LoadedModel(Checkpoint):
         self.config = self.model.config.to_dict()
         if reason := refusals.for_config(self.config):
             raise self.files.error(reason)
+        if refusals.quantisation_settings(self.config):
+            raise self.files.error(refusals.quantised_object("see its config"))
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -61,8 +65,7 @@ class LoadedModel(Checkpoint):
     @cached_property
     def fingerprint(self) -> str:
         """A hash of every tensor."""
-        digests = {name: digest_tensor(value) for name, value in self.model.state_dict().items()}
-        return hashlib.sha256(repr((digests, self.vocab_size)).encode()).hexdigest()[:32]
+        return digest_weights(self.model.state_dict(), [self.vocab_size, self.changes.describe()])
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -128,8 +131,10 @@ def open_model(
     trust_remote_code: bool = False,
     communicator: Communicator | None = None,
     may_be_head: bool = False,
+    adapter: str | os.PathLike[str] | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Any:
-    """Opens a hub name, a folder or a model object.
+    """Opens a hub name, a folder, a GGUF file or a model object.
 
     Args:
         model: Any of those.
@@ -138,6 +143,8 @@ def open_model(
         trust_remote_code: Whether code that comes with the model may run.
         communicator: Ranks that all make this call, and are to take rank 0's commit.
         may_be_head: Lets it return a `StoredHead` instead of a `Checkpoint`.
+        adapter: The folder or hub name of a LoRA to merge into the weights.
+        dtype: The type to convert the weights to.
     """
     files = None if isinstance(model, nn.Module) else ModelFiles(model, revision)
     if communicator:
@@ -147,14 +154,21 @@ def open_model(
         if commit and agreed and commit != agreed and (name, asked) == (model, revision):
             files = ModelFiles(model, agreed)
     if files and may_be_head and (head := StoredHead.find(files)):
+        if adapter is not None or dtype is not None:
+            raise ValueError("adapter and dtype apply to a whole model, not to a draft head")
         return head
+    lora = None if adapter is None else Adapter(adapter)
     checkpoint: Checkpoint
     if files:
-        checkpoint = Checkpoint(files, trust_remote_code=trust_remote_code)
+        is_own = lora is not None and lora.folder.resolve() == files.folder.resolve()
+        checkpoint = Checkpoint.of(
+            files, trust_remote_code=trust_remote_code, is_own_adapter=is_own
+        )
     elif revision is None:
         checkpoint = LoadedModel(model, trust_remote_code=trust_remote_code)
     else:
         raise bad_value("the revision of a model object", revision, "None")
+    checkpoint.changes = Changes(lora, dtype)
     if isinstance(tokenizer, str | os.PathLike):
         owner = files if files and tokenizer == model else ModelFiles(tokenizer)
         if (tokenizer := load_tokenizer(owner, trust_remote_code=trust_remote_code)) is None:

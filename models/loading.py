@@ -9,6 +9,7 @@ import torch
 from specstep.core.errors import ModelLoadError
 from specstep.models import refusals
 from specstep.models.architecture import Architecture, NotNativeError, is_native_class
+from specstep.models.changes import ChangedWeights
 from specstep.models.checkpoint import Checkpoint
 from specstep.models.decoder import Decoder
 from specstep.models.decoder_weights import EMBEDDING, HEAD, WeightPacker
@@ -26,7 +27,7 @@ from specstep.models.memory import (
 )
 from specstep.models.native_engine import NativeEngine
 from specstep.models.options import EngineOptions
-from specstep.models.weights import DecoderSource, RandomWeights, WeightSource
+from specstep.models.weights import DecoderSource, RandomWeights, WeightSource, is_same
 from specstep.ops.select import select_backend
 
 __all__ = ["EngineOptions", "load_checkpoint", "random_engine"]
@@ -42,22 +43,41 @@ def load_checkpoint(
     Raises:
         ModelLoadError: The model cannot be read, or does not fit the options or the memory.
     """
-    model = _native_architecture(checkpoint, options)
-    if model is None:
+    stored_format = checkpoint.stored_format
+    if stored_format and options.quantization:
+        raise checkpoint.files.error(
+            f"its weights are stored quantised ({stored_format}), so they cannot be rounded to "
+            f"{options.quantization}; leave that option out, or use the original model"
+        )
+    checkpoint.changes.warn_of_memory(checkpoint.name, stored_format)
+    if model := _native_architecture(checkpoint, options):
+        engine: Any = _load_native(checkpoint, model, options)
+    else:
         from specstep.models.transformers_engine import load_transformers_engine
 
-        return load_transformers_engine(checkpoint, options)
-    files = checkpoint.files
-    source = DecoderSource(checkpoint.weights, files)
-    names = vocabulary_names(source, model)
-    stored = source.read(f"{names[0]}.weight", (model.vocab_rows, model.hidden_size)).dtype
+        engine = load_transformers_engine(checkpoint, options)
+    engine.stored_format = stored_format
+    return engine
+
+
+def _load_native(
+    checkpoint: Checkpoint, model: Architecture, options: EngineOptions
+) -> NativeEngine:
+    if isinstance(checkpoint.weights, ChangedWeights):
+        checkpoint.weights.check_adapter()
+    source = DecoderSource(checkpoint.weights, checkpoint.files)
+    names, is_quantised = vocabulary_names(source, model), bool(checkpoint.stored_format)
+    # A quantised model often has a wider embedding.
+    sample, rows = names[0], model.vocab_rows
+    if is_quantised:
+        sample, rows = "model.layers.0.self_attn.q_proj", model.num_heads * model.head_dim
     try:
-        check_weights_fit(model, stored, options)
-        engine = _build(model, source, options, checkpoint.vocab_size, names)
+        shape = (rows, model.hidden_size)
+        check_weights_fit(model, source.read_matrix(f"{sample}.weight", shape), options)
+        engine = _build(model, source, options, checkpoint.vocab_size, names, is_quantised)
     except DoesNotFitError as error:
-        raise files.error(str(error)) from error
-    if reason := refusals.for_unused(source.unused, checkpoint.config):
-        raise files.error(reason)
+        raise checkpoint.files.error(str(error)) from error
+    checkpoint.check_unused(source.unused)
     engine.weight_table.passes_over = partial(refusals.is_passed_over, config=checkpoint.config)
     return engine
 
@@ -99,7 +119,7 @@ def _native_architecture(checkpoint: Checkpoint, options: EngineOptions) -> Arch
             raise checkpoint.files.error(f"the native decoder does not support {error}") from None
         return None
     except ValueError as error:
-        raise checkpoint.files.error(f"in config.json, {error}") from None
+        raise checkpoint.files.error(f"in {checkpoint.files.config_name}, {error}") from None
 
 
 def vocabulary_names(source: DecoderSource, model: Architecture) -> tuple[str, str]:
@@ -107,8 +127,8 @@ def vocabulary_names(source: DecoderSource, model: Architecture) -> tuple[str, s
     stored = [name for name in (EMBEDDING, HEAD) if source.stored_name(f"{name}.weight")]
     if model.tied and stored:
         shape = (model.vocab_rows, model.hidden_size)
-        first, *other = (source.read(f"{name}.weight", shape) for name in stored)
-        if all(map(first.equal, other)):
+        matrices = (source.read_matrix(f"{name}.weight", shape) for name in stored)
+        if len(stored) == 1 or is_same(*matrices):
             return stored[0], stored[0]
     return EMBEDDING, HEAD
 
@@ -119,13 +139,14 @@ def _build(
     options: EngineOptions,
     vocab_size: int,
     names: tuple[str, str],
+    is_quantised: bool = False,
 ) -> NativeEngine:
     max_seq_len = choose_max_seq_len(model.context_limits, options)
     backend = select_backend(options.device)
     packer = WeightPacker(source, model, backend, options)
     with explain_full_memory(options.device, "the weights", SMALLER_WEIGHTS):
         weights = packer.decoder(vocab_size, *names)
-        dtype = cache_dtype(packer.dtype, options)
+        dtype = cache_dtype(packer.dtype, options, is_quantised)
 
     kv_width = weights.heads.kv_width
     token_bytes = 2 * len(weights.layers) * kv_width * dtype.itemsize

@@ -11,8 +11,9 @@ from specstep.core.errors import ModelLoadError
 from specstep.models.architecture import Architecture
 from specstep.models.options import EngineOptions
 from specstep.ops.backend import KvPages
+from specstep.ops.formats import GgufBlocks, Matrix
 
-SMALLER_WEIGHTS = 'use quantization="int8" or a smaller model'
+SMALLER_WEIGHTS = 'use quantization="int8" or "int4", or a smaller model'
 
 # The rest is for activations and a second model. On a CPU the first model's untouched pages still
 # look free when the second is sized, so two shares together must leave room.
@@ -65,9 +66,19 @@ def available_bytes(device: torch.device) -> int:
     return available if room is None else min(available, room)
 
 
-def check_weights_fit(model: Architecture, dtype: torch.dtype, options: EngineOptions) -> None:
-    """Refuses weights that cannot fit, since the system would kill us without saying why."""
-    itemsize = 1 if options.quantization else dtype.itemsize
+def check_weights_fit(model: Architecture, sample: Matrix, options: EngineOptions) -> None:
+    """Refuses weights that cannot fit, since the system would kill us without saying why.
+
+    Args:
+        model: Their number.
+        sample: One matrix, which is stored as most are.
+        options: How they are to be held.
+    """
+    itemsize = sample.nbytes / sample.shape.numel()
+    if options.quantization:
+        itemsize = 1 if options.quantization == "int8" else 0.5
+    elif isinstance(sample, GgufBlocks) and options.device.type != "cpu":
+        itemsize = sample.dtype.itemsize
     needed = model.num_matrix_weights * itemsize // options.communicator.size
     available = available_bytes(options.device)
     if needed > available:
@@ -132,11 +143,13 @@ def count_pages(token_bytes: int, max_seq_len: int, options: EngineOptions) -> i
     return min(fit, options.max_batch_size * -(-max_seq_len // page_size))
 
 
-def cache_dtype(stored: torch.dtype, options: EngineOptions) -> torch.dtype:
+def cache_dtype(
+    stored: torch.dtype, options: EngineOptions, is_quantised: bool = False
+) -> torch.dtype:
     """Chooses the type of keys and values, given that of the stored weights."""
     if options.device.type != "cpu":
         return stored
-    return torch.float16 if options.quantization else torch.float32
+    return torch.float16 if options.quantization or is_quantised else torch.float32
 
 
 def allocate_pages(

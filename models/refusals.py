@@ -4,8 +4,10 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-_ADVICE = 'use the original ones with quantization="int8"'
-_QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
+from specstep.models.gguf.names import listed, models_among
+
+_ADVICE = 'use the original ones with quantization="int8" or "int4"'
+QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _SCALES = re.compile(
     r"(^|[._])((weight|input|output|k|v|kv)_scale(_2|_inv)?|pre_quant_scale|scales|SCB|absmax"
     r"|qweight|qzeros|weight_packed|_?amax)$"
@@ -25,7 +27,6 @@ _OTHER_HEADS = {
     "speculator": "a speculator's",
 }
 _OTHER_FORMATS = {
-    r"\.gguf$": "it is stored as GGUF, which is not supported",
     r"^consolidated.*\.(safetensors|pth)$": "it is stored as consolidated weights with params.json",
     r"\.onnx$": "it is stored as ONNX, which is not supported",
 }
@@ -34,8 +35,13 @@ _MERGE = "merge it into its base model with peft's merge_and_unload() and save t
 
 
 def quantised(kind: object) -> str:
-    """Words the refusal of quantised weights."""
-    return f"specstep does not support weights that are stored quantised ({kind}); {_ADVICE}"
+    """Words the refusal of weights that are quantised in a way that cannot be read."""
+    return f"its weights are stored quantised in a form that is not supported ({kind}); {_ADVICE}"
+
+
+def quantised_object(kind: object) -> str:
+    """Words the refusal of a model object with quantised weights."""
+    return f"a model object's weights cannot be stored quantised ({kind}); give its name or folder"
 
 
 def adapter(settings: Mapping[str, Any], *, has_base: bool) -> str:
@@ -43,19 +49,21 @@ def adapter(settings: Mapping[str, Any], *, has_base: bool) -> str:
     kind = settings.get("peft_type", "LORA")
     what = "a LoRA adapter" if kind == "LORA" else f"a PEFT adapter ({kind})"
     if has_base:
-        return f"{what} is saved beside the model, and would be ignored; {_MERGE}"
-    return f"it is {what}, not a whole model; {_MERGE}"
+        advice = "name this folder as adapter= too" if kind == "LORA" else _MERGE
+        return f"{what} is saved beside the model, and would be ignored; {advice}"
+    advice = "give it as adapter=, and its base as the model" if kind == "LORA" else _MERGE
+    return f"it is {what}, not a whole model; {advice}"
 
 
 def for_files(filenames: Collection[str]) -> str | None:
     """Says what some files hold, given that they are not a model in transformers' format."""
     if any(name in filenames for name in _ADAPTER_FILES):
         return adapter({}, has_base=False)
+    if models := models_among(filenames):
+        return f"it holds GGUF files; name one after a colon, as in NAME:Q4_K_M ({listed(models)})"
     for pattern, reason in _OTHER_FORMATS.items():
         if any(re.search(pattern, name, re.IGNORECASE) for name in filenames):
             return f"{reason}; use the model in transformers' format, with safetensors weights"
-    if found := {"quantize_config.json", "quant_config.json"}.intersection(filenames):
-        return quantised(f"see {min(found)}")
     return None
 
 
@@ -63,8 +71,6 @@ def for_config(config: Mapping[str, Any]) -> str | None:
     """Returns why a model with this `config.json` cannot run, if it cannot."""
     if kind := head_kind(config):
         return _draft_head(kind)
-    if reason := for_quantisation(config):
-        return reason
     for part in _parts(config):
         if part.get("is_causal") not in (True, None):
             return "its config sets is_causal to false, so it is not a causal language model"
@@ -76,14 +82,10 @@ def for_config(config: Mapping[str, Any]) -> str | None:
     return None
 
 
-def for_quantisation(config: Mapping[str, Any]) -> str | None:
-    """Refuses a config that says that its weights are stored quantised."""
-    for part in _parts(config):
-        for key in _QUANTISATION_KEYS:
-            if settings := part.get(key):
-                method = settings.get("quant_method") if isinstance(settings, dict) else None
-                return quantised(method or f"see {key} in its config")
-    return None
+def quantisation_settings(config: Mapping[str, Any]) -> Any:
+    """Returns what a config says of how its weights are stored quantised, if anything."""
+    found = (part.get(key) for part in _parts(config) for key in QUANTISATION_KEYS)
+    return next(filter(None, found), None)
 
 
 def _parts(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -109,7 +111,7 @@ def for_unused(names: Iterable[str], config: Mapping[str, Any]) -> str | None:
     others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
     return (
         f"its weights hold the tensor {unused[0]}{others}, which would be left unused: "
-        "config.json describes fewer layers or other parts"
+        "its config describes fewer layers or other parts"
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from specstep.core.validation import check_float
+from specstep.core.validation import bad_value, check_float
 
 _POSITIONS_AT_ONCE = 4096
 
@@ -112,9 +112,22 @@ def _yarn(frequencies: Tensor, parameters: Mapping[str, Any]) -> tuple[Tensor, f
     return _blend(frequencies, factor, slowed), _positive(parameters, "attention_factor", gain)
 
 
+def _longrope(frequencies: Tensor, parameters: Mapping[str, Any]) -> tuple[Tensor, float]:
+    """Divides each frequency by a factor of its own, if short and long sequences share them."""
+    factors = parameters.get("short_factor")
+    if not isinstance(factors, list) or len(factors) != len(frequencies):
+        raise bad_value("the rotary factors", factors, f"{len(frequencies)} numbers")
+    divisors = torch.tensor([check_float("a rotary factor", factor, 1e-9) for factor in factors])
+    context = max(_positive(parameters, "original_max_position_embeddings"), 2)
+    stretch = _positive(parameters, "factor", parameters["max_position_embeddings"] / context)
+    gain = math.sqrt(1 + math.log(max(stretch, 1), context))
+    return frequencies / divisors, _positive(parameters, "attention_factor", gain)
+
+
 SCALINGS: dict[str, Callable[[Tensor, Mapping[str, Any]], tuple[Tensor, float]]] = {
     "default": lambda frequencies, _: (frequencies, 1.0),
     "linear": _linear,
     "llama3": _llama3,
+    "longrope": _longrope,
     "yarn": _yarn,
 }

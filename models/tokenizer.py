@@ -13,6 +13,11 @@ _OLDER_FILES = ("tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "t
 
 def load_tokenizer(files: ModelFiles, *, trust_remote_code: bool = False) -> Any:
     """Returns a transformers tokenizer, or `None` if there are no tokenizer files."""
+    if files.gguf:
+        from specstep.models.gguf.checkpoint import gguf_tokenizer
+        from specstep.models.gguf.header import Header
+
+        return gguf_tokenizer(files, Header(files))
     settings = files.read_json("tokenizer_config.json") or {}
     is_single_file = files.find("tokenizer.json") is not None
     has_code = "auto_map" in settings

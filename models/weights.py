@@ -1,7 +1,9 @@
 """Where a model's tensors come from: safetensors files, or a random generator."""
 
+import hashlib
+import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,12 +14,13 @@ from torch import Tensor
 
 from specstep.models import refusals
 from specstep.models.files import CONFIG, ModelFiles, one_line
-from specstep.ops.formats import Matrix
+from specstep.ops.formats import Matrix, Stored, dense
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 PICKLE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+FLOAT_DTYPES = tuple(DTYPES.values())
 
 _FLOAT_CODES = ("BF16", "F16", "F32", "F64")
 _MATRIX_ENDINGS = ("weight", "weight_packed", "_blocks")
@@ -27,6 +30,39 @@ def digest_tensor(tensor: Tensor) -> str:
     """Describes a tensor by its type, its shape and a checksum of all its bytes."""
     data = tensor.detach().reshape(-1).view(torch.uint8).cpu().numpy()
     return f"{tensor.dtype}{list(tensor.shape)}{zlib.crc32(data.data):08x}"
+
+
+def digest_weights(tensors: Mapping[str, Tensor], settings: Any) -> str:
+    """Hashes tensors, together with settings that JSON can hold."""
+    content = [settings, {name: digest_tensor(tensor) for name, tensor in tensors.items()}]
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def find_spelling(name: str, stored: Container[str]) -> str | None:
+    """Finds a tensor as transformers does: it may be saved with a `model.` less or more."""
+    spellings = (name, name.removeprefix("model."), f"model.{name}")
+    return next((spelling for spelling in spellings if spelling in stored), None)
+
+
+def is_same(first: Matrix, second: Matrix) -> bool:
+    """Says whether two matrices are plain tensors with equal values."""
+    return isinstance(first, Tensor) and isinstance(second, Tensor) and first.equal(second)
+
+
+class LazyWeights(Mapping[str, Any]):
+    """Tensors whose names are known, and of which `__getitem__` reads one anew each time."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
 
 
 class WeightSource(Protocol):
@@ -40,7 +76,7 @@ class WeightSource(Protocol):
         return self.read(name, shape)
 
 
-class SafetensorsWeights(Mapping[str, Tensor]):
+class SafetensorsWeights(LazyWeights):
     """A checkpoint's tensors, in one file or several.
 
     Each tensor is a view of its own mapping of the file. So only the parts that are used are read,
@@ -51,47 +87,44 @@ class SafetensorsWeights(Mapping[str, Tensor]):
     """
 
     def __init__(
-        self, files: ModelFiles, *, prefers_index: bool = False, may_be_head: bool = False
+        self,
+        files: ModelFiles,
+        *,
+        shards: Sequence[Path] = (),
+        prefers_index: bool = False,
+        may_be_head: bool = False,
+        may_be_quantised: bool = False,
     ) -> None:
         self._files = files
         self.paths: dict[str, Path] = {}
         self._codes: dict[str, str] = {}
-        for path in self._find_shards(prefers_index):
+        super().__init__(self.paths)
+        for path in shards or self._find_shards(prefers_index):
             with self._open(path) as shard:
                 self._add(path, shard)
-        if reason := (None if may_be_head else refusals.for_tensors(self)) or self._quantisation():
+        if not may_be_head and (reason := refusals.for_tensors(self)):
             raise files.error(reason)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.paths)
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.paths
+        if not may_be_quantised:
+            self.check_unquantised(self)
 
     def __getitem__(self, name: str) -> Tensor:
         with self._open(self.paths[name]) as shard:
             return shard.get_tensor(name)
 
-    def digest(self, name: str) -> str:
-        """Hashes one of the tensors."""
-        return digest_tensor(self[name])
+    def check_unquantised(self, names: Iterable[str]) -> None:
+        """Refuses weights that mean nothing without scales. transformers would just widen them."""
+        for name in names:
+            code = self._codes[name]
+            if code not in _FLOAT_CODES and (code[0] == "F" or name.endswith(_MATRIX_ENDINGS)):
+                kind = f"{name} is stored as {self[name].dtype}, with no scales that are known"
+                raise self._files.error(refusals.quantised(kind))
 
     def _add(self, path: Path, shard: Any) -> None:
         for name in shard.keys():  # noqa: SIM118  It is not a dict.
-            if name in self and self.digest(name) != digest_tensor(shard.get_tensor(name)):
+            if name in self and digest_tensor(self[name]) != digest_tensor(shard.get_tensor(name)):
                 places = f"{self.paths[name].name} and {path.name}"
                 raise self._files.error(f"{places} hold different values for the tensor {name}")
             self.paths[name], self._codes[name] = path, shard.get_slice(name).get_dtype()
-
-    def _quantisation(self) -> str | None:
-        """Finds weights that mean nothing without scales. transformers would just widen them."""
-        for name, code in self._codes.items():
-            if code not in _FLOAT_CODES and (code[0] == "F" or name.endswith(_MATRIX_ENDINGS)):
-                return refusals.quantised(f"{name} is stored as {self[name].dtype}")
-        return None
 
     def _find_shards(self, prefers_index: bool) -> list[Path]:
         files = self._files
@@ -141,14 +174,13 @@ class DecoderSource(WeightSource):
         unused: The stored names of those.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], files: ModelFiles) -> None:
+    def __init__(self, weights: Mapping[str, Matrix], files: ModelFiles) -> None:
         self._weights, self._files = weights, files
         self.unused = set(weights)
 
     def stored_name(self, name: str) -> str | None:
-        """Finds a tensor as transformers does: it may be saved with a `model.` less or more."""
-        spellings = (name, name.removeprefix("model."), f"model.{name}")
-        return next((spelling for spelling in spellings if spelling in self._weights), None)
+        """See `find_spelling`."""
+        return find_spelling(name, self._weights)
 
     def shape(self, name: str) -> tuple[int, ...]:
         """Returns the shape that a tensor is stored in."""
@@ -156,7 +188,7 @@ class DecoderSource(WeightSource):
 
     def read_integers(self, name: str, count: int) -> Tensor:
         """Returns a tensor that must be `[count]` integers, as int64."""
-        tensor = self._take(name)
+        tensor = dense(self._take(name))
         if tensor.shape != (count,) or tensor.is_floating_point():
             raise self._files.error(
                 f"{name} must hold {count} integers, not {tensor.dtype} {list(tensor.shape)}"
@@ -165,16 +197,21 @@ class DecoderSource(WeightSource):
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """See `WeightSource.read`."""
+        return dense(self.read_matrix(name, shape))
+
+    def read_matrix(self, name: str, shape: tuple[int, ...]) -> Matrix:
+        """See `WeightSource.read_matrix`."""
         tensor = self._take(name)
         if tensor.shape != shape:
-            raise self._files.error(
-                f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}"
-            )
+            implied = f"{self._files.config_name} implies {list(shape)}"
+            raise self._files.error(f"{name} has the shape {list(tensor.shape)}, but {implied}")
+        if isinstance(tensor, Stored):
+            return tensor
         if tensor.dtype not in (*FLOAT_DTYPES, torch.float64):
             raise self._files.error(f"{name} is stored as {tensor.dtype}, which is not supported")
         return tensor.float() if tensor.dtype == torch.float64 else tensor
 
-    def _take(self, name: str) -> Tensor:
+    def _take(self, name: str) -> Matrix:
         stored = self.stored_name(name)
         if stored is None:
             raise self._files.error(refusals.for_missing(name, self._weights))

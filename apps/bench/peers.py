@@ -107,6 +107,8 @@ def openvino_engines(run: Run, precision: str) -> dict[str, Form[OpenVinoSpec]]:
 def transformers_engine(run: Run) -> TransformersSpec:
     """Returns transformers in its faster dtype, assisted by the first draft that is a model."""
     llm = run.config.llm
+    if llm.get("adapter"):
+        raise ValueError("transformers would run without --adapter; leave it out of --engines")
     names = ("model", "device", "revision", "draft_revision", "trust_remote_code")
     draft = next(filter(run.is_whole_model, run.config.drafts), None)
     specs = {

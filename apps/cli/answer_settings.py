@@ -30,7 +30,7 @@ _OPEN_FILTERS = {"top_k": (0, -1), "top_p": (1,), "min_p": (0,)}
 _UNORDERED = ("stop", "stop_token_ids", "allowed_token_ids", "bad_words")
 # They describe the result, and are not simply compared.
 _NOTES = ("version", "model_name", "max_seq_len", "length")
-_DIGESTS = ("tokenizer", "chat_template", "draft")
+_DIGESTS = ("tokenizer", "chat_template", "draft", "adapter")
 _FLAGS = {
     field.name for group in (ModelFlags, SamplingFlags) for field in dataclasses.fields(group)
 }
@@ -52,6 +52,7 @@ class AnswerSettings:
             "model": _digest_model(checkpoint),
             "tokenizer": tokenizer and _digest([tokenizer.get_vocab(), tokenizer.encode(_PROBE)]),
             "quantization": flags.arguments()["quantization"],
+            **checkpoint.changes.describe(),
             "backend": llm.engine.backend,
             "kernels": llm.engine.kernels,
         }
@@ -187,11 +188,11 @@ def _digest_model(checkpoint: Checkpoint) -> str:
     """Covers every weight, since a fine-tune may change only a few rows."""
 
     def summarize(name: str) -> list[Any]:
-        tensor = checkpoint.weights[name]
+        tensor = checkpoint.file_tensors[name]
         data = tensor.reshape(-1).view(torch.uint8).numpy()
         return [name, str(tensor.dtype), tensor.shape, zlib.crc32(data.data)]
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        tensors = list(pool.map(summarize, sorted(checkpoint.weights)))
+        tensors = list(pool.map(summarize, sorted(checkpoint.file_tensors)))
     config = {k: v for k, v in checkpoint.config.items() if k not in _INCIDENTAL_CONFIG}
-    return _digest([config, tensors])
+    return _digest([config | checkpoint.packing, tensors])

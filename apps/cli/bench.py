@@ -112,6 +112,8 @@ def bench(
         "--transformers-dtypes", transformers_dtypes, ("bfloat16", "float16", "float32")
     )
     del arguments["enable_prefix_caching"]
+    if arguments["dtype"] == "auto":  # Results that do not name it can then be resumed.
+        del arguments["dtype"]
     if launched_size() > 1 and arguments["tensor_parallel_size"] is None:
         arguments["tensor_parallel_size"] = launched_size()
     if reuse_prefill and (arguments["tensor_parallel_size"] or 1) > 1:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class ModelFlags:
     """`LLM`'s arguments."""
 
-    model: Annotated[str | None, Option(help="The target: a hub name or a folder.")] = None
+    model: Annotated[str | None, Option(help="A hub name, a folder or a GGUF file.")] = None
     tokenizer: Annotated[str | None, Option(help="Another model's, for the target.")] = None
     draft: Annotated[str | None, Option(help="A smaller model, a head, mtp or ngram.")] = None
     draft_layers: Annotated[str | None, Option(help="What a head reads: 2,16,29 or norm.")] = None
@@ -34,9 +34,9 @@ class ModelFlags:
     verification: Annotated[str, Option(help="auto, rejection, block or coupled.")] = "auto"
     enable_mixed_sampler: Annotated[bool, Option(help="Draw drafts, not their argmax.")] = True
     quantization: Annotated[str, Option(help="The target's weights: none, int8 or int4.")] = "none"
-    draft_quantization: Annotated[str, Option(help="The draft's: auto, none, int8 or int4.")] = (
-        "auto"
-    )
+    draft_quantization: Annotated[str, Option(help="The same for the draft, or auto.")] = "auto"
+    dtype: Annotated[str, Option(help="auto, bfloat16, float16 or float32.")] = "auto"
+    adapter: Annotated[str | None, Option(help="A LoRA to merge into the target.")] = None
     tensor_parallel_size: Annotated[int | None, Option(help="The number of ranks.")] = None
     strict_ranks: Annotated[bool, Option(help="Fail if the ranks disagree.")] = False
     random_seed: Annotated[int | None, Option(help="Seeds requests that have no seed.")] = None

@@ -43,8 +43,8 @@ class LineRequests:
         self.llm, self._flags, self._chat, self._random_seed = llm, flags, chat, random_seed
         self._defaults = params_from_json(SamplingParams(), flags)
         checkpoint = llm.engine.checkpoint
-        folder = Path(checkpoint.files.folder).resolve()
-        self.model_name = checkpoint.name if checkpoint.files.commit else folder.name
+        place = Path(checkpoint.files.gguf or checkpoint.files.folder.resolve())
+        self.model_name = checkpoint.name if checkpoint.files.commit else place.name
 
     def order(
         self,

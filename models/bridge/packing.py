@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from specstep.models.bridge.stored import value_of
 from specstep.models.options import EngineOptions
 from specstep.models.weight_table import Piece, WeightTable
 from specstep.ops.backend import Backend, PackedWeight
+from specstep.ops.formats import Matrix, Stored, dense
 
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
@@ -108,7 +110,9 @@ def pack_model(
     ids = {name: id(tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
     names = {key: name for name, key in reversed(ids.items())}
     table.aliases |= {name: names[key] for name, key in ids.items() if names[key] != name}
-    packer = _Packer(backend, options, table, names)
+    # A head's module has no output layer.
+    output_layer = getattr(model, "get_output_embeddings", lambda: None)()
+    packer = _Packer(backend, options, table, names, output_layer)
     for done, module in enumerate(modules, 1):
         packer.convert(module)
         if options.progress:
@@ -118,12 +122,17 @@ def pack_model(
 
 class _Packer:
     def __init__(
-        self, backend: Backend, options: EngineOptions, table: WeightTable, names: Mapping[int, str]
+        self,
+        backend: Backend,
+        options: EngineOptions,
+        table: WeightTable,
+        names: Mapping[int, str],
+        output_layer: nn.Module | None,
     ) -> None:
         self._table, self._names = table, names
         self.nbytes = 0
         self._backend = backend
-        self._quantization = options.quantization
+        self._options, self._output_layer = options, output_layer
         # By the id of a parameter. All were alive together, so no two have the same.
         self._packed: dict[int, PackedMatrix] = {}
 
@@ -139,15 +148,15 @@ class _Packer:
         if name == "weight" and id(parameter) in self._packed:
             return self._packed[id(parameter)]
         if name == "weight" and isinstance(module, nn.Linear | Conv1D):
-            transposed = isinstance(module, Conv1D)
+            transposed, gives_logits = isinstance(module, Conv1D), module is self._output_layer
             pieces = self._piece(parameter, transposed=transposed)
-            matrix = self._pack(parameter, transposed, pieces)
+            matrix = self._pack(value_of(parameter), transposed, pieces, gives_logits=gives_logits)
             self._packed[id(parameter)] = matrix
             return matrix
         # transformers stacks a mixture's experts, and marks their module with this attribute.
         if parameter.dim() == 3 and hasattr(module, "is_transposed"):
             experts, transposed = [], bool(module.is_transposed)
-            for index, expert in enumerate(parameter):
+            for index, expert in enumerate(parameter.detach()):
                 pieces = self._piece(parameter, rows=index, transposed=transposed)
                 experts.append(self._pack(expert, transposed, pieces, *map(_one_by_one, pieces)))
             return experts
@@ -155,11 +164,16 @@ class _Packer:
         self.nbytes += moved.nbytes
         return nn.Parameter(moved, requires_grad=False)
 
-    def _pack(self, weight: Tensor, transposed: bool, *spellings: list[Piece]) -> PackedMatrix:
+    def _pack(
+        self, weight: Matrix, transposed: bool, *spellings: list[Piece], gives_logits: bool = False
+    ) -> PackedMatrix:
         """Packs a matrix, which an update may give as any of these lists of pieces."""
-        matrix = weight.detach().float() if weight.dtype == torch.float64 else weight.detach()
-        part = matrix.T.contiguous() if transposed else matrix
-        rounding = self._quantization
+        part, options = weight, self._options
+        if transposed or not isinstance(weight, Stored):
+            matrix = dense(weight)
+            matrix = matrix.float() if matrix.dtype == torch.float64 else matrix
+            part = matrix.T.contiguous() if transposed else matrix
+        rounding = options.output_quantization if gives_logits else options.quantization
         packed = self._backend.pack([part], quantization=rounding)
         self.nbytes += packed.nbytes
         result = PackedMatrix(self._backend, packed, weight.shape, transposed, *spellings[0])
@@ -171,7 +185,7 @@ class _Packer:
     def _moved(self, tensor: Tensor) -> Tensor:
         """Copies a tensor, so that the file that it may be mapped from can leave memory."""
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-        moved = tensor.detach().to(self._backend.device, dtype, copy=True)
+        moved = dense(value_of(tensor)).to(self._backend.device, dtype, copy=True)
         for piece in self._piece(tensor):
             self._table.add_tensor(piece, moved)
         return moved

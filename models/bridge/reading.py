@@ -12,11 +12,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import logging
 
 from specstep.models import refusals
+from specstep.models.bridge.stored import apply_changes, build_around
 from specstep.models.checkpoint import Checkpoint
 from specstep.models.files import one_line
 from specstep.models.loaded_model import LoadedModel
 from specstep.models.rotary import context_limits
 from specstep.models.weights import FLOAT_DTYPES
+from specstep.ops.formats import Matrix
 
 _LIMIT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _NO_LIMIT = 2**20
@@ -29,6 +31,8 @@ def read_model(checkpoint: Checkpoint) -> Any:
     with quiet_transformers():
         is_loaded = isinstance(checkpoint, LoadedModel)
         model = _twin(checkpoint) if is_loaded else _from_files(checkpoint)
+        if checkpoint.changes:
+            apply_changes(model, checkpoint.changes)
         # Only the plain loop over experts takes packed matrices.
         model.set_experts_implementation("eager")
         if model.config._attn_implementation not in ("sdpa", "eager"):
@@ -106,21 +110,30 @@ def _names_hub_kernel(value: Any, key: str = "") -> bool:
 
 
 def _from_files(checkpoint: Checkpoint) -> Any:
-    files, weights = checkpoint.files, checkpoint.weights
+    files, weights = checkpoint.files, checkpoint.base_weights
+    is_foreign = bool(files.gguf or checkpoint.stored_format)
+    if is_foreign:
+        weights = dict(weights)  # Unpacks each matrix once.
     # The config's own dtype can be narrower than the weights', which would round them.
-    dtype = max(weights.values(), key=torch.numel, default=torch.empty(0)).dtype
+    dtype = max(weights.values(), key=lambda t: t.shape.numel(), default=torch.empty(0)).dtype
+    options: dict[str, Any] = {
+        "dtype": dtype if dtype in FLOAT_DTYPES else torch.float32,
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,
+    }
     has_hub_code = files.commit and checkpoint.trust_remote_code and "auto_map" in checkpoint.config
     try:
-        with files.clean_folder() as folder:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                checkpoint.name if has_hub_code else folder,
-                revision=files.commit if has_hub_code else None,
-                dtype=dtype if dtype in FLOAT_DTYPES else torch.float32,
-                trust_remote_code=checkpoint.trust_remote_code,
-                use_safetensors=True,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-            )
+        if is_foreign:
+            loaded: Any = build_around(checkpoint, weights, **options)
+        else:
+            with files.clean_folder() as folder:
+                loaded = AutoModelForCausalLM.from_pretrained(
+                    checkpoint.name if has_hub_code else folder,
+                    revision=files.commit if has_hub_code else None,
+                    trust_remote_code=checkpoint.trust_remote_code,
+                    use_safetensors=True,
+                    **options,
+                )
     except Exception as error:  # A config is checked by whatever code first uses it.
         raise files.error(f"transformers cannot build it: {one_line(error)}") from error
     model, report = loaded
@@ -129,18 +142,19 @@ def _from_files(checkpoint: Checkpoint) -> Any:
     if report["mismatched_keys"]:
         name, stored, implied = min(report["mismatched_keys"])
         raise files.error(
-            f"{name} has the shape {list(stored)}, but config.json implies {list(implied)}"
+            f"{name} has the shape {list(stored)}, but {files.config_name} implies {list(implied)}"
         )
-    if reason := refusals.for_unused(report["unexpected_keys"], checkpoint.config):
-        raise files.error(reason)
+    checkpoint.check_unused(report["unexpected_keys"])
     _restore_stored_types(model, weights)
     return model
 
 
-def _restore_stored_types(model: Any, weights: Mapping[str, Tensor]) -> None:
+def _restore_stored_types(model: Any, weights: Mapping[str, Matrix]) -> None:
     """Undoes the rounding of what a 16-bit checkpoint keeps in another type, such as decays."""
     loaded = {_ending(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
     for name, stored in weights.items():
+        if not isinstance(stored, Tensor):
+            continue
         own = loaded.get(_ending(name), stored)
         is_narrowed = stored.dtype in FLOAT_DTYPES and own.dtype not in (
             stored.dtype,
@@ -166,7 +180,7 @@ def _twin(checkpoint: Any) -> Any:
         is_plain = type(weight.data) is Tensor and weight.dtype in (*FLOAT_DTYPES, torch.float64)
         if name.endswith("weight") and not is_plain:
             kind = f"{name} is a {type(weight.data).__name__} of {weight.dtype}"
-            raise checkpoint.files.error(refusals.quantised(kind))
+            raise checkpoint.files.error(refusals.quantised_object(kind))
     try:
         return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
     except Exception as error:  # Users hang all sorts of things on their modules.

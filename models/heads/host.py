@@ -19,6 +19,7 @@ from specstep.models.paged_cache import PagedCache
 from specstep.models.weight_table import Piece, WeightTable
 from specstep.models.weights import DecoderSource, WeightSource
 from specstep.ops.backend import AttentionSpec, KvPages, RmsNorm
+from specstep.ops.formats import Matrix, dense
 from specstep.ops.reference import rms_norm
 from specstep.ops.select import select_backend
 
@@ -39,7 +40,7 @@ class TargetWeights:
     names: tuple[str, str]
     shape: tuple[int, int]
 
-    def read(self, which: int) -> tuple[Tensor, Piece]:
+    def read(self, which: int) -> tuple[Matrix, Piece]:
         """Returns the matrix of one of the `names`, and what a copy of it must follow."""
         matrix, piece = read_piece(self.source, self.names[which], *self.shape)
         return matrix, piece._replace(is_targets=True)
@@ -108,7 +109,7 @@ class Host:
             return self.look_up(*self._stored.read(0))
         return self.target.embed
 
-    def look_up(self, matrix: Tensor, piece: Piece) -> Embedding:
+    def look_up(self, matrix: Matrix, piece: Piece) -> Embedding:
         """Packs a matrix of which a pass reads a few rows, and so adds nothing to its cost."""
         rounding = self.options.quantization
         weight = self.backend.pack([matrix], quantization=rounding)
@@ -127,7 +128,7 @@ class Host:
             self.weight_table.derived.append(lambda: row.copy_(read()))
             return row
         piece = piece._replace(rows=slice(token, token + 1))
-        row = piece.take(matrix).to(self.backend.device, torch.float32, copy=True)
+        row = dense(matrix[piece.rows]).to(self.backend.device, torch.float32, copy=True)
         self.weight_table.add_tensor(piece, row)
         return row
 
@@ -142,7 +143,9 @@ class Host:
         """Returns the head's layer of this name, of `rows` tokens if given, or the target's own."""
         vocab, rows = self.target.vocab_size, rows or model.vocab_rows
         ids = _target_ids(source, rows, model.vocab_rows)
-        is_alike = self.options.quantization == getattr(self.target, "quantization", None)
+        is_alike = bool(self.options.quantization) == bool(
+            getattr(self.target, "quantization", None)
+        )
         if name != HEAD or source.stored_name(f"{HEAD}.weight"):
             matrix, piece = read_piece(source, name, rows, model.hidden_size)
         elif self._stored and (self.target.is_split or not is_alike or ids is not None):
@@ -154,7 +157,8 @@ class Host:
             piece = piece._replace(rows=slice(vocab))
         else:
             piece = piece._replace(rows=ids[ids < vocab] if piece.is_targets else ids < vocab)
-        weight, linear = packer.pack([piece.take(matrix)], pieces=[piece]), self.backend.linear
+        weight = packer.pack([matrix[piece.rows]], gives_logits=True, pieces=[piece])
+        linear = self.backend.linear
         if ids is None:
             return lambda x, norm: linear(x, weight, norm=norm)
         ids = ids[ids < vocab].to(self.backend.device)
@@ -175,10 +179,10 @@ class Host:
         ]
 
 
-def read_piece(source: WeightSource, layer: str, *shape: int) -> tuple[Tensor, Piece]:
+def read_piece(source: WeightSource, layer: str, rows: int, inputs: int) -> tuple[Matrix, Piece]:
     """Returns a layer's weight, and its description."""
-    matrix = source.read(f"{layer}.weight", shape)
-    return matrix, Piece(f"{layer}.weight", shape, matrix.dtype)
+    matrix = source.read_matrix(f"{layer}.weight", (rows, inputs))
+    return matrix, Piece(f"{layer}.weight", (rows, inputs), matrix.dtype)
 
 
 def _own_cache(target: Any, options: EngineOptions) -> PagedCache:

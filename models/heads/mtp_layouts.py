@@ -20,7 +20,7 @@ from specstep.models.heads.host import Host
 from specstep.models.heads.mtp import MtpModule, MtpNetwork
 from specstep.models.heads.mtp_tensors import MtpTensors
 from specstep.models.heads.shifted import ShiftedEngine
-from specstep.models.weights import DecoderSource
+from specstep.models.weights import DecoderSource, is_same
 
 
 def load_mtp_block(
@@ -102,7 +102,7 @@ def _own_vocabulary(
     for role, copy_name in zip((EMBEDDING, HEAD), stored.copies, strict=True):
         if source.stored_name(copy_name):
             name, matrix = f"{role}.weight", source.read(copy_name, shape)
-            if name not in weights or not matrix.equal(weights[name]):
+            if name not in weights or not is_same(matrix, weights[name]):
                 own[name] = matrix
     return own
 

@@ -4,10 +4,9 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from torch import Tensor
-
 from specstep.models import refusals
 from specstep.models.checkpoint import Checkpoint
+from specstep.ops.formats import Matrix
 
 MIMO = "mimo"
 
@@ -79,7 +78,7 @@ class MtpTensors:
             f"{part}.": f"{extras}{name}." for part, name in zip(_PARTS, layout.names, strict=True)
         }
 
-    def open_first(self) -> dict[str, Tensor]:
+    def open_first(self) -> dict[str, Matrix]:
         """Returns the first module's tensors by their stored names."""
         return {name: self._checkpoint.weights[name] for name in self._names}
 

@@ -1,7 +1,5 @@
 """Tells a draft head from a whole model, and opens its tensors."""
 
-import hashlib
-import json
 import pickle
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,13 +14,14 @@ from specstep.core.validation import bad_value
 from specstep.models import refusals
 from specstep.models.architecture import Architecture, NotNativeError
 from specstep.models.files import CONFIG, ModelFiles, one_line
+from specstep.models.quantised.scheme import read_scheme
 from specstep.models.weight_table import WeightTable
 from specstep.models.weights import (
     INDEX_FILE,
     PICKLE_FILES,
     SINGLE_FILE,
     SafetensorsWeights,
-    digest_tensor,
+    digest_weights,
 )
 
 # EAGLE-1's config is that of a Llama with few layers, and only its tensors tell.
@@ -45,23 +44,27 @@ class StoredHead:
     Attributes:
         kind: `"eagle3"`, `"eagle"`, `"dflash"` or `"dspark"`.
         config: The content of `config.json`.
+        packing: Empty, since a head is never stored quantised.
     """
 
     def __init__(self, files: ModelFiles, config: dict[str, Any], kind: str) -> None:
         self.files, self.name, self.config, self.kind = files, files.name, config, kind
+        self.packing: dict[str, Any] = {}
 
     @classmethod
     def find(cls, files: ModelFiles) -> Self | None:
         """Returns the head that these files hold, or `None` if they hold something else."""
-        config = files.read_json(CONFIG) or {}
+        config = {} if files.gguf else files.read_json(CONFIG) or {}
         kind = refusals.head_kind(config)
         if kind not in ("eagle", "dflash", "dspark") and (kind or not _may_be_eagle(files, config)):
             return None
         if isinstance(wrapped := config.get("model"), dict):  # A copy that was converted for vLLM.
             config = wrapped | config
         head = cls(files, config, kind or "eagle")
-        if reason := refusals.for_quantisation(config):
-            raise files.error(reason)
+        if scheme := read_scheme(files, config):
+            if kind is None:
+                return None
+            raise files.error(refusals.quantised(f"a draft head in {scheme.name}"))
         if kind in ("dflash", "dspark") and files.find(_MASK_FILE):
             raise files.error(f"a head with a {_MASK_FILE} is not supported")
         if head.kind == "eagle":
@@ -98,6 +101,11 @@ class StoredHead:
         is_tied = self.kind == "eagle3" and self.layer_config.get("tie_word_embeddings")
         return bool(is_tied) and self._stored_names() & {_EMBEDDING, _OUTPUT} == {_EMBEDDING}
 
+    @property
+    def file_tensors(self) -> Mapping[str, Tensor]:
+        """The same, under the name by which a `Checkpoint` gives what is to be hashed."""
+        return self.weights
+
     def _stored_names(self) -> set[str]:
         return {name.removeprefix("model.") for name in self._stored}
 
@@ -111,8 +119,7 @@ class StoredHead:
     @property
     def fingerprint(self) -> str:
         """A hash of the configuration and of every tensor."""
-        content = [self.config, {name: digest_tensor(t) for name, t in self.weights.items()}]
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+        return digest_weights(self.weights, self.config)
 
     @property
     def layer_config(self) -> dict[str, Any]:

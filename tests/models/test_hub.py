@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from specstep import ModelLoadError
 from specstep.models.checkpoint import Checkpoint
 from support.checkpoints import tiny_checkpoint
+from support.gguf_files import write_gguf
 
 NAME, OLD, NEW = "some/model", "1" * 40, "2" * 40
 
@@ -21,6 +22,8 @@ class Files(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server.hub
+        if self.path.startswith("/api/models/") and hub.lists and not hub.is_down:
+            return self.list_files(hub.folder / hub.main)
         revision, _, filename = self.path.partition("/resolve/")[2].partition("/")
         commit = hub.main if revision == "main" else revision
         path = hub.folder / commit / filename
@@ -36,6 +39,14 @@ class Files(BaseHTTPRequestHandler):
         if self.command == "GET":
             self.wfile.write(data)
 
+    def list_files(self, folder):
+        files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*.*")]
+        data = json.dumps({"id": NAME, "sha": folder.name, "siblings": files}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
     def do_HEAD(self):
         self.do_GET()
 
@@ -50,7 +61,9 @@ def hub(tmp_path, monkeypatch):
         (folder / "generation_config.json").write_text(json.dumps({"top_k": layers}))
         (folder / "chat_template.jinja").write_text(f"template {layers}")
     with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
-        server.hub = SimpleNamespace(folder=tmp_path, main=OLD, is_down=False, broken=())
+        server.hub = SimpleNamespace(
+            folder=tmp_path, main=OLD, is_down=False, broken=(), lists=False
+        )
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -95,3 +108,20 @@ def test_a_failed_download_is_no_missing_file(hub, filename):
         version()
     hub.broken = []
     assert version() == 1
+
+
+def test_a_tag_fetches_only_its_gguf_files_and_finds_them_again_offline(hub, monkeypatch):
+    hub.main, hub.lists = "3" * 40, True
+    model, folder = hub.folder / OLD, hub.folder / hub.main
+    (folder / "Q4_0").mkdir(parents=True)
+    write_gguf(model, folder / "tiny-Q8_0.gguf", "Q8_0")
+    write_gguf(model, folder / "Q4_0" / "tiny-Q4_0.gguf", "Q4_0", split_max_tensors=8)
+    with pytest.raises(ModelLoadError, match=r"after a colon.*tiny-Q8_0\.gguf"):
+        Checkpoint.open(NAME)
+    assert Checkpoint.open(f"{NAME}:Q4_0").stored_format == "GGUF Q4_0"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert Checkpoint.open(f"{NAME}:q4_0").files.commit == hub.main
+    with pytest.raises(ModelLoadError, match=r"no GGUF file for Q8_0.*only the cache"):
+        Checkpoint.open(f"{NAME}:Q8_0")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert Checkpoint.open(f"{NAME}:tiny-Q8_0.gguf").stored_format == "GGUF Q8_0"

@@ -119,7 +119,7 @@ def test_a_missing_or_damaged_file_is_named(model, filename, damage, message):
         ({"rope_scaling": {"type": "longrope"}}, "not support the rotary scaling 'longrope'"),
         ({"partial_rotary_factor": 0.5}, "not support a partial rotary"),
         ({"hidden_act": "gelu"}, "not support the activation 'gelu'"),
-        ({"quantization_config": {"bits": 4}}, "not support weights that are stored quantised"),
+        ({"quantization_config": {"bits": 4}}, "stored quantised.*no quant_method"),
         ({"model_type": "gpt2"}, "not support the model type 'gpt2'"),
     ],
 )

@@ -47,7 +47,7 @@ def scale(model, dtype=torch.float8_e4m3fn):
 
 def modelopt(model):
     scale(model)
-    write_json(model / "hf_quant_config.json", quantization={"quant_algo": "FP8"})
+    write_json(model / "hf_quant_config.json", quantization={"quant_algo": "NVFP4"})
 
 
 def lora(model, alone=False):
@@ -76,7 +76,7 @@ def config(**changes):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (modelopt, "quantised.*ModelOpt's FP8"),
+        (modelopt, "quantised.*ModelOpt's NVFP4"),
         (scale, "quantised"),
         (lambda model: scale(model, torch.float32), "quantised"),
         (lora, "LoRA adapter is saved beside"),

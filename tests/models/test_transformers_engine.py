@@ -214,7 +214,7 @@ def test_objects_that_cannot_run_are_refused():
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "masked language model"),
         ({"model_type": "vit"}, "not a causal language model"),
         ({"model_type": "nothing"}, "does not know the model type 'nothing'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "stored quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "stored quantised"),
         ({"attn_implementation": "someone/kernel"}, "trust_remote_code"),
         ({"n_inner": 8}, "but config.json implies"),
         ({"n_layer": 3}, "lack the tensor transformer.h.2"),

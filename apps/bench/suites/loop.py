@@ -9,14 +9,16 @@ from specstep.apps.bench.run import Arms, Run
 from specstep.apps.bench.suites.workloads import questions
 
 _BATCHES = (1, 4)
-_TARGET_OPTIONS = "model tokenizer revision trust_remote_code quantization device kv_cache_tokens"
+_TARGET_OPTIONS = (
+    "model tokenizer revision trust_remote_code quantization dtype adapter device kv_cache_tokens"
+)
 
 
 def measure(run: Run) -> None:
     """Samples with a new seed in each turn. Both sides draft as `LLM` does by default."""
     for precision in run.selection.precisions:
         given = dict(run.own(precision).arguments)
-        target = tuple((name, given[name]) for name in _TARGET_OPTIONS.split())
+        target = tuple((name, given[name]) for name in _TARGET_OPTIONS.split() if name in given)
         names = ("draft", "draft_revision", "draft_layers", "enable_prefix_caching")
         llm = OwnSpec(target + tuple((name, given[name]) for name in names))
         draft = {"model": given["draft"], "revision": given["draft_revision"]}

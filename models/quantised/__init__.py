@@ -1,0 +1,1 @@
+"""Reads safetensors checkpoints that are stored quantised: AWQ, GPTQ, FP8 and their like."""
