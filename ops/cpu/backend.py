@@ -1,7 +1,8 @@
 """The `Backend` that calls the C++ model kernels."""
 
+import errno
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, float32, get_num_threads
@@ -23,27 +24,22 @@ from specstep.ops.backend import (
 )
 from specstep.ops.cpu import calls
 from specstep.ops.cpu.calls import check_tensor
-from specstep.ops.cpu.memory import Arena
+from specstep.ops.cpu.packing import CpuWeight, Packer
 from specstep.ops.cpu.replay import RecordedCall, Replay
 from specstep.ops.experts import mix_experts
-from specstep.ops.formats import Matrix, dense, with_int4
-from specstep.ops.native import FLOAT_TYPES, CData, constant, ffi, pointer
+from specstep.ops.formats import Matrix
+from specstep.ops.native import CData, ffi, pointer
 
 _CPU = torch.device("cpu")
-# The weights that an opt-in path has kernels of its own for, and the C++ `Dtype` that picks those.
-_OPT_IN_TYPES = {
-    ("avx512_bf16", "kBfloat16"): "kPairs",
-    ("amx", "kBfloat16"): "kAmxPairs",
-    ("amx", "kInt8"): "kAmxInt8",
+# The weights that a path has kernels of its own for, and the C++ `Dtype` that picks those.
+_LAYOUTS = {
+    "avx512_bf16": {"kBfloat16": "kPairs"},
+    "amx": {"kBfloat16": "kAmxPairs", "kInt8": "kAmxInt8"},
 }
-
-
-@dataclass(frozen=True, slots=True)
-class _Weight:
-    matrix: CData
-    nbytes: int
-    path: str  # Each has its own layout.
-    owned: object
+_SMALL_STACK = (
+    "a thread's signal stack is too small for its registers. Load the model before the library "
+    "that calls sigaltstack"
+)
 
 
 class CpuBackend(Backend):
@@ -62,16 +58,17 @@ class CpuBackend(Backend):
         if library is None:
             raise SpecstepError(f"there are no C++ model kernels for the path {self.path!r}")
         self._library = library
-        if self.path == "amx" and not library.allow_amx():
+        if self.path == "amx" and (error := library.allow_amx()):
+            cause = _SMALL_STACK if error == errno.ENOSPC else os.strerror(error)
             raise SpecstepError(
-                f"Linux refuses this process the use of AMX; set {native.PATH_VARIABLE} to "
-                "another path, or unset it"
+                f"Linux refuses this process the use of AMX: {cause}. Set {native.PATH_VARIABLE} "
+                "to another path, or unset it"
             )
         # Paths share a name if they give the same bits. The portable one has no fused multiply-add.
         self.name = "cpu-x86" if library.fuses_multiply_add() else "cpu-portable"
         if self.path in native.OPT_IN_PATHS:
             self.name = f"cpu-{self.path}"
-        self._arena = Arena()
+        self._packer = Packer(library, self.path, _LAYOUTS.get(self.path, {}))
         self._recording: list[RecordedCall] | None = None
         self._recorded_wanted = torch.empty(0, dtype=torch.int64, device=_CPU)
 
@@ -85,38 +82,11 @@ class CpuBackend(Backend):
     ) -> PackedWeight:
         """See `Backend.pack`."""
         check_choice("quantization", quantization, (None, "int8", "int4"))
-        if quantization == "int4":
-            parts, quantization = with_int4(parts), None
-        plain = _packable([dense(part) for part in parts], gated)
-        stacked = torch.cat([_row_addresses(part) for part in plain])
-        if bias is not None:
-            bias = bias.detach().to(_CPU, float32, copy=True).contiguous()
-            check_tensor("bias", bias, float32, len(stacked))
-
-        source = FLOAT_TYPES[plain[0].dtype]
-        stored = "kInt8" if quantization else source
-        matrix = calls.new_struct(
-            "Matrix",
-            bias=ffi().NULL if bias is None else pointer(bias),
-            dtype=constant("Dtype", _OPT_IN_TYPES.get((self.path, stored), stored)),
-            inputs=parts[0].shape[1],
-            outputs=len(stacked) // 2 if gated else len(stacked),
-            gated=gated,
-            interleaved=native.prefers_one_stream(),
-        )
-        nbytes = self._library.packed_bytes([matrix])
-        memory = self._arena.allocate(nbytes)
-        matrix.data = memory.start
-        rows = {"stacked": pointer(stacked), "source_dtype": constant("Dtype", source)}
-        self._library.pack([{"matrix": matrix, **rows}], get_num_threads())
-        return _Weight(matrix, nbytes, self.path, (memory, bias))
+        return self._packer.pack(parts, bias, gated, quantization)
 
     def memory_of(self, weight: PackedWeight) -> list[Tensor]:
         """See `Backend.memory_of`."""
-        matrix = self._matrix(weight)
-        bias_bytes = matrix.outputs * (1 + matrix.gated) * float32.itemsize
-        runs = ((matrix.data, weight.nbytes), (matrix.bias, bias_bytes))
-        return [torch.frombuffer(ffi().buffer(*run), dtype=torch.uint8) for run in runs if all(run)]
+        return self._packer.memory_of(self._matrix(weight))
 
     def linear(
         self,
@@ -218,26 +188,6 @@ class CpuBackend(Backend):
         self._recording.append(call)
 
     def _matrix(self, weight: PackedWeight) -> CData:
-        if not isinstance(weight, _Weight) or weight.path != self.path:
+        if not isinstance(weight, CpuWeight) or weight.path != self.path:
             raise ValueError("the weight was packed by another backend or instruction-set path")
         return weight.matrix
-
-
-def _packable(parts: Sequence[Tensor], gated: bool) -> list[Tensor]:
-    """Brings matrices to the CPU in one dtype with dense rows, copying only where it must."""
-    shapes = [list(part.shape) for part in parts]
-    if not shapes or any(len(shape) != 2 or not 0 < shape[1] == shapes[0][1] for shape in shapes):
-        raise ValueError(f"parts must be matrices with the same inputs, not {shapes}")
-    if gated and shapes != [shapes[0]] * 2:
-        raise ValueError(f"a gated layer needs two parts of one shape, not {shapes}")
-    dtypes = {part.dtype for part in parts}
-    if unknown := dtypes - FLOAT_TYPES.keys():
-        raise ValueError(f"weights must be float32, float16 or bfloat16, not {unknown.pop()}")
-    dtype = dtypes.pop() if len(dtypes) == 1 else float32
-    moved = [part.detach().to(_CPU, dtype) for part in parts]
-    return [part if part.stride(1) == 1 else part.contiguous() for part in moved]
-
-
-def _row_addresses(matrix: Tensor) -> Tensor:
-    row_bytes = matrix.stride(0) * matrix.element_size()
-    return torch.arange(len(matrix), device=_CPU) * row_bytes + matrix.data_ptr()

@@ -5,8 +5,10 @@
 uint32_t header_checksum(void);
 const char* library_name(void);
 
-// The last three are layouts of the opt-in paths.
-typedef enum { kFloat32, kBfloat16, kFloat16, kInt8, kPairs, kAmxPairs, kAmxInt8 } Dtype;
+// Those after the first three are layouts of a `Matrix`.
+typedef enum {
+  kFloat32, kBfloat16, kFloat16, kInt8, kPairs, kAmxPairs, kAmxInt8, kBlocks, kJoined
+} Dtype;
 
 // The model and sampling libraries: the running total of time in their kernels.
 int64_t native_nanoseconds(void);
@@ -30,12 +32,29 @@ int64_t slot_floats(void);
 int64_t gather(const GatherPlan* plan, bool offers, const float* part, int64_t rows, float* whole);
 
 // The model library. `ops/backend.py` says what the operations and their arguments mean.
+// `ops/formats.py` defines the stored formats. `kRounded4` is made from floats as they are packed.
+typedef enum {
+  kQ8_0, kQ4_0, kQ5_0, kQ5_1, kQ4_K, kQ5_K, kQ6_K, kInts4, kInts8, kFloat8, kRounded4
+} Encoding;
+
 typedef struct {
+  Encoding encoding;
+  Dtype scale_dtype;
+  bool has_zeros;
+  int64_t group_size;    // In GGUF's types, the weights of a block.
+  const int32_t* order;  // Null, or the input that each level multiplies.
+} Blocks;
+
+typedef struct Matrix {
   char* data;
   const float* bias;  // Null, or one value for each stacked row.
   Dtype dtype;
   int64_t inputs, outputs;
   bool gated, interleaved;
+  Blocks blocks;  // `kBlocks`
+  // `kJoined`: ungated matrices of different layouts, stacked, which hold the data and the bias.
+  const struct Matrix* parts;
+  int64_t num_parts;
 } Matrix;
 
 typedef struct {
@@ -71,6 +90,7 @@ typedef struct {
   Matrix matrix;
   const void* const* stacked;  // The address of each source row.
   Dtype source_dtype;
+  const void *const *scales, *const *zeros;  // The same, where a format holds these apart.
 } PackCall;
 
 typedef struct {
@@ -143,8 +163,8 @@ void linear(const LinearCall* call, int64_t threads);
 Fault attention(const AttentionCall* call, int64_t threads);
 Fault replay(ReplayCall* call, int64_t threads);
 bool fuses_multiply_add(void);
-// Returns whether this process may now use AMX. Only a build with the opt-in paths has it.
-bool allow_amx(void);
+// Returns 0 if this process may now use AMX, or else an `errno`. Only the VNNI build has it.
+int allow_amx(void);
 // Reads nearly all of a buffer, each thread in several streams, and returns the bytes read.
 int64_t read_memory(const char* data, int64_t bytes, int64_t streams, int64_t threads);
 // Runs independent multiply-adds in registers, and returns the floating-point operations done.

@@ -1,3 +1,5 @@
+import errno
+
 import psutil
 import pytest
 import torch
@@ -250,10 +252,14 @@ def test_amx_leaves_no_thread_configured(modelled_library, monkeypatch):
     assert modelled_library.amx_configured_threads() == 0
 
 
-def test_a_refusal_of_amx_is_named(modelled_library, monkeypatch):
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [(errno.ENOSPC, "signal stack is too small"), (errno.EPERM, "not permitted")],
+)
+def test_a_refusal_of_amx_names_its_cause(modelled_library, monkeypatch, error, cause):
     use_modelled_library(monkeypatch, modelled_library)
-    monkeypatch.setattr(modelled_library, "allow_amx", lambda: 0)
-    with pytest.raises(SpecstepError, match=r"refuses .* AMX"):
+    monkeypatch.setattr(modelled_library, "allow_amx", lambda: error)
+    with pytest.raises(SpecstepError, match=f"refuses .* AMX: .*{cause}"):
         CpuBackend("amx")
 
 

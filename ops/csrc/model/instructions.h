@@ -2,6 +2,8 @@
 // file's place. They are assembly, so that the compiler can use none of them on another path.
 #pragma once
 
+#include <cerrno>
+
 #if defined(__linux__)
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -15,12 +17,12 @@ INLINE void add_product(Floats& sum, Words a, Words b) {
 }
 
 // Linux kills a process that touches AMX's registers without having asked for them.
-inline bool request_amx() {
+inline int request_amx() {
 #if defined(__linux__)
   constexpr long kRequestState = 0x1023, kTileData = 18;  // `ARCH_REQ_XCOMP_PERM`
-  return syscall(SYS_arch_prctl, kRequestState, kTileData) == 0;
+  return syscall(SYS_arch_prctl, kRequestState, kTileData) == 0 ? 0 : errno;
 #else
-  return false;
+  return ENOSYS;
 #endif
 }
 

@@ -1,6 +1,8 @@
 // `Backend.linear`: norm, matrix product, bias, gate and residual.
+#include "blocks.h"
 #include "convert.h"
 #include "kernels.h"
+#include "part.h"
 #include "tile.h"
 #ifdef SPECSTEP_OPT_IN
 #include "amx.h"
@@ -19,10 +21,6 @@ constexpr int64_t kPrefetchBytes = kLanes == 16 && kByteOffset == 0 ? 512 : 1024
 // Several tiles take turns at this much of a strip, which stays in the first-level cache.
 // Narrower vectors read slowly enough for the second level, and only lose by short turns.
 constexpr int64_t kRunBytes = kLanes == 16 ? 16 << 10 : 8 << 20;
-// The most that a thread fetches of the next matrix while it waits.
-constexpr int64_t kHeadStartBytes = 256 << 10;
-// A smaller share of the weights is not worth restarting the streams for.
-constexpr int64_t kLeastClaimBytes = 128 << 10;
 
 template <class Format>
 int64_t least_claim(const Layout<Format>& layout) {
@@ -38,7 +36,7 @@ class Chunk {
 
  public:
   // `inputs` is ordered `[tile][step][row of the tile]`.
-  Chunk(const LinearCall& call, const Layout<Format>& layout, Range rows, Input* inputs)
+  Chunk(const Part& call, const Layout<Format>& layout, Range rows, Input* inputs)
       : call_(call),
         layout_(layout),
         rows_(rows),
@@ -68,19 +66,8 @@ class Chunk {
   }
 
   void prepare_row(int64_t row, Range tile) const {
-    static thread_local Scratch scratch;
-    const int64_t size = call_.matrix.inputs, padded = layout_.steps * Format::kDepth;
-    const float* x = call_.x + (rows_.begin + row) * size;
-    if (call_.norm.weight || size < padded) {
-      float* copy = scratch.get<float>(padded);
-      if (call_.norm.weight) {
-        apply_norm(call_.norm, x, copy);
-      } else {
-        std::copy_n(x, size, copy);
-      }
-      std::fill(copy + size, copy + padded, 0.0f);
-      x = copy;
-    }
+    const int64_t padded = layout_.steps * Format::kDepth;
+    const float* x = call_.normed_row(rows_.begin + row, padded);
     Input* out = inputs_ + tile.begin * layout_.steps;
     for (int64_t k = 0; k < padded; k += Format::kDepth, out += tile.size()) {
       Input input;
@@ -122,51 +109,19 @@ class Chunk {
         const Tile<Format> tile{layout_, first, end - begin, inputs, sums + rows.begin,
                                 ahead,   stride};
         if (begin == 0) std::fill_n(tile.sums, rows.size(), Pair{});
-        if (end == layout_.steps) prefetch_outputs(strip, rows);
+        if (end == layout_.steps) call_.prefetch_outputs(strip, rows.shifted(rows_.begin));
         multiply_rows(tile, rows.size());
         if (end == layout_.steps) finish(strip, rows, tile.sums);
       }
     }
   }
 
-  // Each row's results lie in a line of their own, which no hardware prefetcher foresees.
-  void prefetch_outputs(int64_t strip, Range rows) const {
-    const int64_t width = outputs_per_strip(call_.matrix), stride = call_.matrix.outputs;
-    for (int64_t row = rows_.begin + rows.begin; row < rows_.begin + rows.end; ++row) {
-      for (int64_t column = 0; column < width; column += kCacheLine / sizeof(float)) {
-        const int64_t at = row * stride + strip * width + column;
-        prefetch(call_.out + at);
-        if (call_.residual) prefetch(call_.residual + at);
-      }
-    }
-  }
-
   void finish(int64_t strip, Range rows, const Pair* sums) const {
-    const Matrix& matrix = call_.matrix;
-    const int64_t column = strip * outputs_per_strip(matrix), left = matrix.outputs - column;
-    Pair bias = {};
-    if (const float* values = matrix.bias) {
-      bias.low = load_some(values + column, left);
-      bias.high = matrix.gated ? load_some(values + matrix.outputs + column, left)
-                               : load_some(values + column + kLanes, left - kLanes);
-    }
-    const bool gated = matrix.gated;
-    const int64_t stride = matrix.outputs;
-    const float* residual = call_.residual;
-    float* out = call_.out;
-    const auto write = [&](int64_t at, Floats value, int64_t count) INLINE_LAMBDA {
-      store_some(out + at, residual ? value + load_some(residual + at, count) : value, count);
-    };
-    int64_t at = (rows_.begin + rows.begin) * stride + column;
-    for (int64_t r = 0; r < rows.size(); ++r, at += stride) {
-      const Pair sum = own_sums<Format>(sums, r, rows.size());
-      const Floats low = sum.low + bias.low, high = sum.high + bias.high;
-      write(at, gated ? silu(low) * high : low, left);
-      if (!gated) write(at + kLanes, high, left - kLanes);
-    }
+    call_.write(strip, rows.shifted(rows_.begin),
+                [&](int64_t r) INLINE_LAMBDA { return own_sums<Format>(sums, r, rows.size()); });
   }
 
-  const LinearCall& call_;
+  const Part& call_;
   const Layout<Format>& layout_;
   Range rows_;
   EvenSplit tiles_;
@@ -174,7 +129,7 @@ class Chunk {
 };
 
 template <class Format>
-void run(const LinearCall& call, const Layout<Format>& layout, const Team& team) {
+void run(const Part& call, const Layout<Format>& layout, const Team& team) {
   using Input = typename Format::Input;
   if (call.rows == 1) {
     // Each thread prepares a lone row for itself, which is quicker than waiting for another.
@@ -195,16 +150,31 @@ void run(const LinearCall& call, const Layout<Format>& layout, const Team& team)
   }
 }
 
+void run_part(const Part& part, const Team& team) {
+  if (part.matrix.dtype == kBlocks) return run_blocks(part, team);
+#ifdef SPECSTEP_OPT_IN
+  if (with_amx_layout(part.matrix, [&](auto layout) { run(part, layout, team); })) return;
+#endif
+  with_layout(part.matrix, [&](auto layout) { run(part, layout, team); });
+}
+
 }  // namespace
 
 void run_linear(const LinearCall& call, const Team& team) {
-#ifdef SPECSTEP_OPT_IN
-  if (with_amx_layout(call.matrix, [&](auto layout) { run(call, layout, team); })) return;
-#endif
-  with_layout(call.matrix, [&](auto layout) { run(call, layout, team); });
+  const Matrix& whole = call.matrix;
+  if (whole.dtype != kJoined) return run_part({call, whole, 0, Part::kOwnColumns}, team);
+  for (int64_t p = 0, column = 0; p < whole.num_parts; ++p) {
+    const Matrix& matrix = whole.parts[p];
+    if (p > 0) wait_before_linear(matrix, team);
+    const auto role = !whole.gated ? Part::kOwnColumns : p == 0 ? Part::kGate : Part::kUp;
+    run_part({call, matrix, column, role}, team);
+    if (!whole.gated) column += matrix.outputs;
+  }
 }
 
 void wait_before_linear(const Matrix& matrix, const Team& team) {
+  if (matrix.dtype == kJoined) return wait_before_linear(matrix.parts[0], team);
+  if (matrix.dtype == kBlocks) return wait_before_blocks(matrix, team);
   with_layout(matrix, [&](auto layout) {
     const Range strips = team.first_claim(layout.strips, least_claim(layout));
     const int64_t strip_bytes = layout.steps * layout.kStepBytes / layout.kPlanes;
@@ -219,5 +189,5 @@ void wait_before_linear(const Matrix& matrix, const Team& team) {
 }
 
 #ifdef SPECSTEP_OPT_IN
-SPECSTEP_EXPORT bool allow_amx() { return request_amx(); }
+SPECSTEP_EXPORT int allow_amx() { return request_amx(); }
 #endif

@@ -7,6 +7,7 @@
 // lie apart. For the others they are interleaved, `[strip][step][plane]`.
 #pragma once
 
+#include "dots.h"
 #include "runtime.h"
 
 constexpr int kStripWidth = 2 * kLanes;
@@ -108,6 +109,17 @@ inline bool is_int8(const Matrix& m) { return m.dtype == kInt8 || m.dtype == kAm
 inline bool is_in_pairs(const Matrix& m) { return m.dtype == kPairs || m.dtype == kAmxPairs; }
 inline int64_t outputs_per_strip(const Matrix& m) { return m.gated ? kLanes : kStripWidth; }
 
+// Planes a multiple of 4 KiB apart would fight over the same sets of the first-level cache.
+inline int64_t staggered(int64_t bytes, int planes) {
+  return bytes < 16384 ? round_up(bytes, kCacheLine) : round_up(bytes, 4096) + 4096 / planes;
+}
+
+// The stacked row that a column of a strip holds, or -1 past the matrix's edge.
+inline int64_t stacked_row(const Matrix& matrix, int64_t strip, int column) {
+  const int64_t width = outputs_per_strip(matrix), output = strip * width + column % width;
+  return output < matrix.outputs ? output + column / width * matrix.outputs : -1;
+}
+
 template <class Format>
 struct Layout {
   using Cell = typename Format::Cell;
@@ -124,7 +136,8 @@ struct Layout {
         strips(ceil_div(matrix.outputs, outputs_per_strip(matrix))),
         steps(ceil_div(matrix.inputs, Format::kDepth)),
         spacing(matrix.interleaved ? kPlanes : 1),
-        plane_bytes(matrix.interleaved ? sizeof(Cell) : staggered(strips * steps * sizeof(Cell))) {}
+        plane_bytes(matrix.interleaved ? sizeof(Cell)
+                                       : staggered(strips * steps * sizeof(Cell), kPlanes)) {}
 
   int64_t bytes() const { return cell_bytes() + strips * steps * Format::kScaleBytes; }
   int64_t index(int64_t strip, int64_t step) const { return strip * steps + step; }
@@ -147,11 +160,6 @@ struct Layout {
  private:
   int64_t cell_bytes() const {
     return spacing == 1 ? kPlanes * plane_bytes : strips * steps * kStepBytes;
-  }
-
-  // Planes a multiple of 4 KiB apart would fight over the same sets of the first-level cache.
-  static int64_t staggered(int64_t bytes) {
-    return bytes < 16384 ? round_up(bytes, kCacheLine) : round_up(bytes, 4096) + 4096 / kPlanes;
   }
 };
 

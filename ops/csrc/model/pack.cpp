@@ -1,5 +1,5 @@
 // Writes matrices in the packed layout, and reads single rows back.
-#include "matrix.h"
+#include "blocks.h"
 
 namespace {
 
@@ -13,10 +13,8 @@ struct StripRows {
 
   StripRows(const Matrix& matrix, const void* const* stacked, int64_t strip) {
     for (int column = 0; column < kStripWidth; ++column) {
-      const int64_t width = outputs_per_strip(matrix);
-      const int64_t output = strip * width + column % width;
-      const int64_t row = output + column / width * matrix.outputs;
-      rows[column] = output < matrix.outputs ? static_cast<const T*>(stacked[row]) : nullptr;
+      const int64_t row = stacked_row(matrix, strip, column);
+      rows[column] = row < 0 ? nullptr : static_cast<const T*>(stacked[row]);
     }
   }
 
@@ -168,9 +166,20 @@ void read_row(const Layout<Int8Format>& layout, int64_t output, int64_t inputs, 
   }
 }
 
+void read_any_row(const Matrix& matrix, int64_t output, float* out) {
+  if (matrix.dtype == kBlocks) return read_block_row(matrix, output, out);
+  if (matrix.dtype != kJoined) {
+    return with_layout(matrix, [&](auto layout) { read_row(layout, output, matrix.inputs, out); });
+  }
+  const Matrix* part = matrix.parts;
+  for (; output >= part->outputs; ++part) output -= part->outputs;
+  read_any_row(*part, output, out);
+}
+
 }  // namespace
 
 SPECSTEP_EXPORT int64_t packed_bytes(const Matrix* matrix) {
+  if (matrix->dtype == kBlocks) return BlockLayout(*matrix).bytes();
   int64_t bytes = 0;
   with_layout(*matrix, [&](auto layout) { bytes = layout.bytes(); });
   return bytes;
@@ -178,6 +187,7 @@ SPECSTEP_EXPORT int64_t packed_bytes(const Matrix* matrix) {
 
 SPECSTEP_EXPORT void pack(const PackCall* call, int64_t threads) {
   const Matrix& matrix = call->matrix;
+  if (matrix.dtype == kBlocks) return pack_blocks(*call, threads);
   if (kOptIn && is_in_pairs(matrix)) {
     return pack_strips<Bfloat16, PairFormat>(matrix, call->stacked, threads);
   }
@@ -193,11 +203,9 @@ SPECSTEP_EXPORT Fault embed(const EmbedCall* call, int64_t threads) {
   const int64_t inputs = call->matrix.inputs;
   const auto is_bad = [&](int64_t id) { return id < 0 || id >= call->matrix.outputs; };
   if (std::any_of(call->token_ids, call->token_ids + call->rows, is_bad)) return kTokenId;
-  with_layout(call->matrix, [&](auto layout) {
 #pragma omp parallel for num_threads(threads) if (call->rows > 1)
-    for (int64_t row = 0; row < call->rows; ++row) {
-      read_row(layout, call->token_ids[row], inputs, call->out + row * inputs);
-    }
-  });
+  for (int64_t row = 0; row < call->rows; ++row) {
+    read_any_row(call->matrix, call->token_ids[row], call->out + row * inputs);
+  }
   return kNone;
 }

@@ -30,6 +30,7 @@ struct Range {
 
   int64_t size() const { return end - begin; }
   bool empty() const { return end <= begin; }
+  Range shifted(int64_t by) const { return {begin + by, end + by}; }
   Range overlap(Range other) const {
     return {std::max(begin, other.begin), std::min(end, other.end)};
   }

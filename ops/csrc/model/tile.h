@@ -96,13 +96,6 @@ __attribute__((noinline)) void multiply(const Tile<Format>& tile) {
   UNROLL for (int r = 0; r < Rows; ++r) tile.sums[r] = {low[r], high[r]};
 }
 
-// An integer sum that started from `kRounderBits` reads as the float `kRounder + sum`, so one
-// fused multiply-add both converts and scales it.
-INLINE Floats scale_sum(Ints sum, Floats scale) {
-  if constexpr (!kFusedMadd) return (Floats(sum) - kRounder) * scale;
-  return madd(Floats(sum), scale, scale * -kRounder);
-}
-
 INLINE void add_scaled(Pair& sums, Ints low, Ints high, Pair weight_scale, Floats input_scale) {
   sums.low = madd(scale_sum(low, weight_scale.low), input_scale, sums.low);
   sums.high = madd(scale_sum(high, weight_scale.high), input_scale, sums.high);

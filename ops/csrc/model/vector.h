@@ -1,4 +1,4 @@
-// With `instructions.h`, the only file that names an instruction set.
+// With `dots.h` and `instructions.h`, the only file that names an instruction set.
 // Kernels are written over `Floats` and `Ints`.
 #pragma once
 
@@ -29,12 +29,17 @@ constexpr int kCacheLine = 64;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 struct Bfloat16 {
   uint16_t bits;
 };
 struct Float16 {
   uint16_t bits;
+};
+// E4M3. It loads as a 256th of its value, which is what its bits mean within a float16.
+struct Float8 {
+  uint8_t bits;
 };
 
 template <class To>
@@ -70,6 +75,13 @@ INLINE Floats load(const Float16* from) { return _mm512_maskz_cvtph_ps(-1, read<
 INLINE Floats load(const Bfloat16* from) {
   return Floats(Words(_mm512_maskz_cvtepu16_epi32(-1, read<__m256i>(from))) << 16);
 }
+INLINE Floats load(const int8_t* from) {
+  return __builtin_convertvector(Ints(_mm512_maskz_cvtepi8_epi32(-1, read<__m128i>(from))), Floats);
+}
+INLINE Floats load(const Float8* from) {
+  const auto halves = Halves(_mm256_cvtepi8_epi16(read<__m128i>(from))) << 7 & 0xbfff;
+  return _mm512_maskz_cvtph_ps(-1, __m256i(halves));
+}
 
 #elif defined(__AVX2__)
 
@@ -78,12 +90,17 @@ INLINE Floats load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(f
 INLINE Floats load(const Bfloat16* from) {
   return Floats(Words(_mm256_cvtepu16_epi32(read<__m128i>(from))) << 16);
 }
+INLINE Floats load(const int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+}
+INLINE Floats load(const Float8* from) {
+  return _mm256_cvtph_ps(__m128i(Halves(_mm_cvtepi8_epi16(_mm_loadu_si64(from))) << 7 & 0xbfff));
+}
 
 #else
 
 INLINE Floats madd(Floats a, Floats b, Floats sum) { return a * b + sum; }
 INLINE Words load_halves(const void* from) {
-  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
   return __builtin_convertvector(read<Halves>(from), Words);
 }
 INLINE Floats load(const Bfloat16* from) { return Floats(load_halves(from) << 16); }
@@ -93,6 +110,14 @@ INLINE Floats load(const Float16* from) {
   const Words subnormal = Words(Floats(normal + (1 << 23)) - 0x1p-14f);
   const Words finite = exponent == 0 ? subnormal : normal;
   return Floats((exponent == 0x7c00 ? normal | 0x7f800000 : finite) | (half >> 15 << 31));
+}
+INLINE Ints load_bytes(const void* from) {
+  return Ints((Words{} + read<uint32_t>(from)) * Words{1 << 24, 1 << 16, 1 << 8, 1}) >> 24;
+}
+INLINE Floats load(const int8_t* from) { return __builtin_convertvector(load_bytes(from), Floats); }
+INLINE Floats load(const Float8* from) {
+  const Halves halves = __builtin_convertvector(Words(load_bytes(from)) << 7 & 0xbfff, Halves);
+  return load(reinterpret_cast<const Float16*>(&halves));
 }
 
 #endif
@@ -122,50 +147,6 @@ INLINE void add_product(Floats& sum, Floats a, Floats b) {
   sum = madd(a, b, sum);
 #endif
 }
-
-// `dot_bytes` adds to each lane the products of its four weights and four inputs. Inputs lie in
-// [-127, 127]. A weight is stored with `kByteOffset` added, since VNNI wants one side unsigned.
-// Elsewhere the weight's sign moves to the input, which keeps the 16-bit pair sums in range.
-#if defined(__AVX512VNNI__)
-
-constexpr int kByteOffset = 128;
-INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
-  // Given the intrinsic, GCC 12 copies the sum to another register and back around each use.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
-  return sum;
-}
-
-#elif defined(__AVX512F__)
-
-constexpr int kByteOffset = 0;
-INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
-  const auto w = __m512i(weights), x = __m512i(inputs);
-  const auto flipped = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
-  const auto pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), flipped);
-  return in_register(sum + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))));
-}
-
-#elif defined(__AVX2__)
-
-constexpr int kByteOffset = 0;
-INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
-  const auto w = __m256i(weights), x = __m256i(inputs);
-  const auto pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
-  return in_register(sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
-}
-
-#else
-
-constexpr int kByteOffset = 0;
-INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
-  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
-  const auto w = Shorts(weights), x = Shorts(inputs);
-  const auto low = [](Shorts bytes) { return ((bytes & 0xff) ^ 0x80) - 0x80; };
-  const auto pairs = Ints(low(w) * low(x) + (w >> 8) * (x >> 8));
-  return sum + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
-}
-
-#endif
 
 INLINE void store_low_bytes(int8_t* to, Words value) {
 #if defined(__AVX2__) && !defined(__AVX512F__)

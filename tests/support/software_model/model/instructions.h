@@ -68,7 +68,7 @@ INLINE void add_product(Floats& sum, Words a, Words b) {
   sum = flush(madd(even(a), even(b), sum));
 }
 
-inline bool request_amx() { return software::is_allowed = true; }
+inline int request_amx() { return software::is_allowed = true, 0; }
 
 // TILERELEASE
 inline void amx_release() {
