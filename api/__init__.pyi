@@ -4,7 +4,9 @@ from .core.errors import RequestError as RequestError
 from .core.errors import SpecstepError as SpecstepError
 from .core.feed import Feed as Feed
 from .core.outputs import CompletionOutput as CompletionOutput
+from .core.outputs import FunctionCall as FunctionCall
 from .core.outputs import RequestOutput as RequestOutput
+from .core.outputs import ToolCall as ToolCall
 from .core.request import LlmRequest as LlmRequest
 from .core.results import Logprob as Logprob
 from .core.sampling_params import GuidedDecodingParams as GuidedDecodingParams

@@ -86,11 +86,16 @@ def read_conversation(conversation: Any) -> list[dict[str, Any]]:
     if not (is_list and conversation and all(map(_is_message, conversation))):
         wanted = 'a list of messages, each with a "role" and a "content"'
         raise bad_value("a conversation", conversation, wanted)
-    return [{**message, "content": read_content(message["content"])} for message in conversation]
+    return [{**message, "content": _content_of(message)} for message in conversation]
+
+
+def _content_of(message: Mapping[str, Any]) -> str:
+    content = message.get("content")
+    return "" if content is None and message.get("tool_calls") else read_content(content)
 
 
 def _is_message(message: Any) -> bool:
-    has_content = isinstance(message, Mapping) and "content" in message
+    has_content = isinstance(message, Mapping) and bool({"content", "tool_calls"} & message.keys())
     return has_content and isinstance(message.get("role"), str)
 
 

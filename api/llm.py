@@ -11,7 +11,8 @@ from typing import Any, Literal, Self, TypeAlias
 
 import torch
 
-from specstep.chat import ChatEncoder
+from specstep.chat import ChatJobs, ChatOptions, ChatTemplate, Parsers
+from specstep.chat.options import Tool, ToolChoice
 from specstep.core.errors import RequestError, SpecstepError
 from specstep.core.outputs import RequestOutput, add_part
 from specstep.core.sampling_params import SamplingParams
@@ -22,7 +23,6 @@ from specstep.executor.admission import Prompt, without_shared_state
 from specstep.executor.engine import Engine
 from specstep.executor.job import Job
 from specstep.executor.weight_update import update_weights
-from specstep.from_json import read_conversation
 from specstep.model_defaults import default_sampling_params
 from specstep.runtime_config import (
     GENERATE_ARGUMENTS,
@@ -80,6 +80,8 @@ class LLM:
         revision: The target's branch, tag or commit on the hub.
         draft_revision: The draft's.
         trust_remote_code: Allows code from a model's repository to run.
+        tool_call_parser: The format of tool calls, where the checkpoint does not show it.
+        reasoning_parser: The markers of reasoning likewise; `"none"` leaves it in the text.
         progress: Called while loading with `"target"` or `"draft"`, the work done and the total.
         speculative_config: `draft` and `draft_len` as TensorRT-LLM takes them.
         kv_cache_config: `kv_cache_tokens` and `enable_prefix_caching` likewise.
@@ -124,6 +126,8 @@ class LLM:
         revision: str | None = None,
         draft_revision: str | None = None,
         trust_remote_code: bool = False,
+        tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral", "smollm2"] = "auto",
+        reasoning_parser: Literal["auto", "none", "think", "mistral"] = "auto",
         progress: Callable[[str, int, int], None] | None = None,
         speculative_config: Any = None,
         kv_cache_config: Any = None,
@@ -136,10 +140,11 @@ class LLM:
         settings = Settings(**{f.name: given[f.name] for f in fields(Settings) if f.name in given})
         settings = apply_speculative_config(settings, speculative_config)
         settings = apply_runtime_configs(settings, kv_cache_config, cuda_graph_config)
+        self._parsers = Parsers(tool_call_parser, reasoning_parser)
         engine = start(settings, communicator)
         self._checkpoint, self._max_seq_len = engine.checkpoint, engine.limits.max_seq_len
         self._engine: Engine | None = engine
-        self._chat: ChatEncoder | None = None
+        self._template: ChatTemplate | None = None
 
     @property
     def engine(self) -> Engine:
@@ -147,6 +152,16 @@ class LLM:
         if self._engine is None:
             raise SpecstepError("this LLM has been shut down")
         return self._engine
+
+    @property
+    def chat_jobs(self) -> ChatJobs:
+        """Makes jobs of conversations for `engine`, and is no more stable than that."""
+        jobs, template = self.engine.jobs, self._template
+        if not jobs.tokenizer().chat_template:
+            raise RequestError(f"{self._checkpoint.name} has no chat template; send plain prompts")
+        if template is None or not template.encoder.is_current():
+            template = self._template = ChatTemplate(jobs.tokenizer(), self._parsers)
+        return ChatJobs(jobs, template)
 
     @property
     def tokenizer(self) -> Any:
@@ -191,51 +206,59 @@ class LLM:
             ValueError: A prompt or its options do not suit the model. Nothing has run.
         """
         GENERATE_ARGUMENTS.check("generate", others, _GENERATE_NAMES)
-        jobs = self._create_jobs(_as_prompts(prompts), _one_of(params, sampling_params), cache_salt)
-        engine = self.engine
-        try:
-            engine.submit(jobs)
-            for job in jobs:
-                engine.run_until(job.has_parts)
-        finally:
-            engine.abort(jobs)
-        return [result for job in jobs for result in engine.take_parts(job)]
+        create = partial(self.engine.jobs.create, cache_salt=cache_salt)
+        return self._run(
+            _create_jobs(create, _as_prompts(prompts), _one_of(params, sampling_params))
+        )
 
     def chat(
         self,
         conversations: Conversation | Sequence[Conversation],
         params: Params = None,
         *,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         cache_salt: str | None = None,
         sampling_params: Params = None,
     ) -> list[RequestOutput]:
         """Answers conversations, or one. Otherwise like `generate`.
 
-        A conversation is a list of messages such as `{"role": "user", "content": "Hello"}`. The
-        content may also be a list of parts such as `{"type": "text", "text": "Hello"}`.
+        An output's `reasoning_content` and `tool_calls` are taken out of its `text`.
+
+        Args:
+            conversations: Each a list of messages such as `{"role": "user", "content": "Hello"}`.
+                The content may also be a list of parts such as `{"type": "text", "text": "Hello"}`.
+                An assistant's message may have `tool_calls`, which `"tool"` messages answer.
+            params: As for `generate`.
+            tools: In OpenAI's form, or Python functions with type hints and docstrings.
+            tool_choice: `"auto"`, `"none"`, `"required"`, or OpenAI's form for one function. The
+                last two hold calls to their schemas, as a tool's `strict` does.
+            parallel_tool_calls: Whether an answer may have more than one call.
+            chat_template_kwargs: Variables for the template, such as `enable_thinking`.
+            continue_final_message: Goes on from the last message, instead of answering it.
+            cache_salt: As for `generate`.
+            sampling_params: As for `generate`.
         """
         if not isinstance(conversations, list | tuple):
             raise bad_value("conversations", conversations, "a list")
         is_single = bool(conversations) and isinstance(conversations[0], Mapping)
-        batch: Sequence[Any] = [conversations] if is_single else conversations
-        prompts = [self.encode_chat(conversation) for conversation in batch]
-        return self.generate(
-            prompts, params, cache_salt=cache_salt, sampling_params=sampling_params
+        options = ChatOptions.read(
+            tools, tool_choice, parallel_tool_calls, chat_template_kwargs, continue_final_message
         )
+        create = partial(self.chat_jobs.create, options=options, cache_salt=cache_salt)
+        batch = [conversations] if is_single else list(conversations)
+        return self._run(_create_jobs(create, batch, _one_of(params, sampling_params)))
 
-    def encode_chat(self, conversation: Conversation) -> list[int]:
-        """Applies the chat template, and returns a prompt for any of the other calls."""
-        jobs, messages = self.engine.jobs, read_conversation(conversation)
-        if not jobs.tokenizer().chat_template:
-            raise RequestError(f"{self._checkpoint.name} has no chat template; send plain prompts")
-        chat = self._chat
-        if chat is None or not chat.is_current():
-            chat = self._chat = ChatEncoder(jobs.tokenizer())
-        # Only by characters, since a template may leave out much, such as earlier reasoning.
-        jobs.check_characters(sum(len(message["content"]) for message in messages))
-        text = chat.render(messages)
-        jobs.check_text(chat.as_written(text))
-        return chat.encode(text)
+    def encode_chat(self, conversation: Conversation, **options: Any) -> list[int]:
+        """Applies the chat template, and returns a prompt for any of the other calls.
+
+        The options are those of `chat`, from `tools` to `continue_final_message`. The other calls
+        neither constrain an answer's tool calls nor take them out of its text.
+        """
+        return self.chat_jobs.encode(conversation, ChatOptions.read(**options))
 
     def stream(
         self,
@@ -330,20 +353,15 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _create_jobs(self, prompts: list[Any], params: Params, cache_salt: str | None) -> list[Job]:
-        each: list[Any] = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise ValueError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
-        jobs: list[Job] = []
-        create = partial(self.engine.jobs.create, streams=False, cache_salt=cache_salt)
+    def _run(self, jobs: list[Job]) -> list[RequestOutput]:
+        engine = self.engine
         try:
-            for prompt, own in zip(prompts, without_shared_state(each), strict=True):
-                jobs.append(create(prompt, own, beside=jobs[0] if jobs else None))
-        except ValueError as error:
-            if len(prompts) == 1:
-                raise
-            raise RequestError(f"prompts[{len(jobs)}]: {error}") from None
-        return jobs
+            engine.submit(jobs)
+            for job in jobs:
+                engine.run_until(job.has_parts)
+        finally:
+            engine.abort(jobs)
+        return [result for job in jobs for result in engine.take_parts(job)]
 
     async def _complete_async(
         self, prompt: Prompt, params: SamplingParams | None, cache_salt: str | None
@@ -362,6 +380,21 @@ class LLM:
             async for parts in steps:
                 for part in parts:
                     yield part
+
+
+def _create_jobs(create: Callable[..., Job], prompts: list[Any], params: Params) -> list[Job]:
+    each: list[Any] = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
+    if len(each) != len(prompts):
+        raise ValueError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
+    jobs: list[Job] = []
+    try:
+        for prompt, own in zip(prompts, without_shared_state(each), strict=True):
+            jobs.append(create(prompt, own, streams=False, beside=jobs[0] if jobs else None))
+    except ValueError as error:
+        if len(prompts) == 1:
+            raise
+        raise RequestError(f"prompts[{len(jobs)}]: {error}") from None
+    return jobs
 
 
 async def _running_totals(

@@ -1,10 +1,28 @@
 """What `LLM` returns."""
 
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from torch import Tensor
 
 from specstep.core.results import FinishReason, SpeculationStats, TokenLogprobs, TokenSource
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    """A function's name, and its arguments as the text of a JSON object."""
+
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A call that a model has made, in OpenAI's shape. A message's `tool_calls` may hold it."""
+
+    id: str
+    type: Literal["function"] = "function"
+    function: FunctionCall
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,14 +31,19 @@ class CompletionOutput:
 
     Attributes:
         index: Which of the `n` samples this is.
-        text: The output, without any stop string or stop token.
+        text: The output, without any stop string or stop token; in a chat, also without the
+            reasoning and the tool calls.
         token_ids: The output's tokens, the one that ended it included.
         logprobs: For each token, a dict from token id to `Logprob`; `None` unless asked for.
         token_sources: For each token, whether it is an `"accepted"` draft, a `"corrected"` one,
             the `"bonus"` after a whole draft, or `"plain"` where there was no draft.
-        finish_reason: `"stop"`, `"length"`, `"abort"` or `"error"`; `None` while it runs.
+        finish_reason: `"stop"`, `"length"`, `"tool_calls"`, `"abort"` or `"error"`; `None` while
+            it runs.
         stop_reason: The stop string or stop token that ended it.
         error: The cause of an `"error"`.
+        tool_calls: The calls that a chat's answer makes.
+        reasoning_content: What the model wrote before a chat's answer, if it reasoned.
+        num_reasoning_tokens: How many of `token_ids` that took.
         generation_logits: `[tokens, vocab]` on the CPU, the target's raw logits at each token;
             `None` unless asked for, or without a token. In any stream, the new tokens' alone.
     """
@@ -30,9 +53,12 @@ class CompletionOutput:
     token_ids: list[int]
     logprobs: list[TokenLogprobs] | None
     token_sources: list[TokenSource]
-    finish_reason: FinishReason | None
+    finish_reason: FinishReason | Literal["tool_calls"] | None
     stop_reason: str | int | None
     error: str | None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_content: str | None = None
+    num_reasoning_tokens: int = 0
     generation_logits: Tensor | None = field(default=None, compare=False)
     _old_text: int = field(default=0, repr=False, compare=False)
     _old_tokens: int = field(default=0, repr=False, compare=False)
@@ -65,6 +91,7 @@ class RequestOutput:
         outputs: The samples in order. In a stream, those that have something new.
         speculation: Totals so far over all the samples.
         finished: Whether every sample has ended.
+        num_cached_tokens: The tokens of the prompt that were found in the prefix cache.
     """
 
     request_id: int
@@ -74,6 +101,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     speculation: SpeculationStats
     finished: bool
+    num_cached_tokens: int = 0
 
 
 def add_part(before: RequestOutput | None, part: RequestOutput, n: int) -> RequestOutput:

@@ -76,6 +76,8 @@ class LlmRequest(StepViews):
         self.cache_salt = cache_salt
         self.grammar = grammar
         self.tokens = list(check_token_ids("the prompt", prompt_token_ids))
+        if (kept := params.truncate_prompt_tokens or 0) > 0:
+            del self.tokens[:-kept]
         self.prompt_len = len(self.tokens)
         self.first_counted = self.prompt_len
         self._hash = self._num_hashed = 0
@@ -268,6 +270,8 @@ class LlmRequest(StepViews):
         params = self.sampling_params
         if is_end:
             self.stop_reason = token if token in (params.stop_token_ids or ()) else None
+            if self.output_text and params.include_stop_str_in_output:
+                self.output_text.push(token, may_stop=False)
             self.finish("stop")
             return
         is_complete = self.grammar is not None and self.grammar.accept(token)
@@ -291,7 +295,7 @@ def _start_text(
 ) -> OutputText | None:
     if tokenizer is None and not params.stop:
         return None
-    return OutputText(_require(tokenizer, "stop"), prompt, params.stop or ())
+    return OutputText(_require(tokenizer, "stop"), prompt, params)
 
 
 def _encode_bad_words(

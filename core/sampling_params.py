@@ -135,6 +135,11 @@ class SamplingParams:
     n: int = option("The number of samples for each prompt.", 1, low=1, high=MAX_SAMPLES)
     stop: Sequence[str] | str | None = option("Strings that end the output, and are left out.")
     stop_token_ids: Sequence[int] | None = option("Tokens that end it; in its ids, not its text.")
+    include_stop_str_in_output: bool = option("Keeps the stop string or token in the text.", False)
+    skip_special_tokens: bool = option("Leaves special tokens out of the text.", True)
+    truncate_prompt_tokens: int | None = option(
+        "Keeps only this many of the prompt's last tokens; -1, as many as fit.", low=-1
+    )
     ignore_eos: bool = option("Goes on after the model's end-of-sequence tokens.", False)
     end_id: int | None = option(
         "Replaces the model's end-of-sequence tokens; -1 leaves none.", low=-1, offered_in=()
@@ -185,6 +190,8 @@ class SamplingParams:
             raise bad_value("min_tokens", self.min_tokens, f"at most max_tokens={self.max_tokens}")
         if self.allowed_token_ids == ():
             raise bad_value("allowed_token_ids", [], "a list of at least one token id")
+        if self.truncate_prompt_tokens == 0:
+            raise bad_value("truncate_prompt_tokens", 0, "at least 1, or -1")
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise bad_value("max_tokens", 0, "at least 1, unless prompt_logprobs is set")
 

@@ -5,6 +5,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from specstep.core.sampling_params import SamplingParams
+
 _REPLACEMENT = "\ufffd"
 _MAX_CHARACTER_BYTES = 4
 
@@ -32,8 +34,10 @@ class Detokenizer:
     after for a character split into bytes. So a short window of tokens is decoded again each time.
     """
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int] = (), skip_special_tokens: bool = True
+    ) -> None:
+        self._tokenizer, self._skips = tokenizer, skip_special_tokens
         self._length: int
         self._num_given: int
         last = next(([token] for token in reversed(context) if self.has_text(token)), [])
@@ -42,7 +46,7 @@ class Detokenizer:
         self._restart(last)
 
     def has_text(self, token: int) -> bool:
-        """Says whether it is no special token. One is too few to tell: a first space is dropped."""
+        """Says whether it is not skipped. One is too few to tell: a first space is dropped."""
         return bool(self._decode([token, token]))
 
     def push(self, token: int) -> str:
@@ -84,7 +88,7 @@ class Detokenizer:
         self._num_given = self._length - num_held
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True) if tokens else ""
+        return self._tokenizer.decode(tokens, skip_special_tokens=self._skips) if tokens else ""
 
 
 class _Special(NamedTuple):
@@ -95,37 +99,44 @@ class _Special(NamedTuple):
 class OutputText:
     """An output's text, less any end that could still turn out to begin a stop string.
 
-    Special tokens have no text, but a stop string that spells one in full matches it.
+    A special token that is skipped has no text, but a stop string that spells it in full matches.
 
     Attributes:
         pieces: The text that is safe to show: one piece for each token, often empty.
+        lengths: The characters that each token has added, whether or not they are shown yet.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
         self.pieces: list[str] = []
+        self.lengths: list[int] = []
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, prompt)
-        self._stops = stops
+        self._detokenizer = Detokenizer(tokenizer, prompt, params.skip_special_tokens)
+        self._stops, self._shows_stop = params.stop or (), params.include_stop_str_in_output
         self._held = ""
         self._specials: tuple[_Special, ...] = ()  # Those within the held text that stops spell.
 
     def push(self, token: int, *, may_stop: bool) -> str | None:
         """Adds a token. Returns the stop string that it completes, if any, and ends the text."""
         new = self._detokenizer.push(token)
+        self.lengths.append(len(new))
+        if not self._stops:
+            self.pieces.append(new)
+            return None
         text, specials = self._held + new, self._specials
-        matches, cut = _search(text, len(new), self._stops)
+        found, cut = _search(text, len(new), self._stops)
+        matches = [(index, stop, index + len(stop)) for index, stop in found]
         if not new and (new := self._spelling(token)):
             specials += (_Special(len(text), new),)
         if specials:
             stops = [stop for stop in self._stops if any(each.name in stop for each in specials)]
             spelt, places, starts = _spell_out(text, specials)
             more, start = _search(spelt, len(new), stops)
-            matches += [(places[index], stop) for index, stop in more]
+            matches += [(places[index], stop, places[index + len(stop)]) for index, stop in more]
             cut = min(cut, places[start])
             specials = specials[bisect_left(starts, start) :]
         if matches and may_stop:
-            index, stop = min(matches)
-            self.pieces.append(text[:index])
+            index, stop, end = min(matches)
+            self.pieces.append(text[: end if self._shows_stop else index])
             self._held, self._specials = "", ()
             self._detokenizer.flush()
             return stop
@@ -137,7 +148,7 @@ class OutputText:
     def fork(self) -> "OutputText":
         """Returns a copy that goes on by itself, with no pieces yet."""
         other = copy.copy(self)
-        other.pieces, other._detokenizer = [], self._detokenizer.fork()
+        other.pieces, other.lengths, other._detokenizer = [], [], self._detokenizer.fork()
         return other
 
     def close(self) -> None:
@@ -147,7 +158,7 @@ class OutputText:
 
     def _spelling(self, token: int) -> str:
         """Returns a special token's name if a stop string holds it, and otherwise nothing."""
-        if not self._stops or self._detokenizer.has_text(token):
+        if self._detokenizer.has_text(token):
             return ""
         name = self._tokenizer.decode([token], skip_special_tokens=False)
         return name if any(name in stop for stop in self._stops) else ""
@@ -160,7 +171,7 @@ def _search(text: str, num_new: int, stops: Sequence[str]) -> tuple[list[tuple[i
         for stop in stops
         if (index := text.find(stop, max(len(text) - num_new - len(stop) + 1, 0))) >= 0
     ]
-    return matches, min((_partial_match(text, stop) for stop in stops), default=len(text))
+    return matches, min((partial_match(text, stop) for stop in stops), default=len(text))
 
 
 def _spell_out(text: str, specials: Sequence[_Special]) -> tuple[str, list[int], list[int]]:
@@ -177,7 +188,7 @@ def _spell_out(text: str, specials: Sequence[_Special]) -> tuple[str, list[int],
     return spelt + text[done:], [*places, *range(done, len(text) + 1)], starts
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Finds where the longest end of `text` that begins `stop` starts."""
     index = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while index >= 0 and not stop.startswith(text[index:]):

@@ -3,7 +3,8 @@
 import dataclasses
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from specstep.core.errors import RequestError
@@ -85,8 +86,10 @@ class JobBuilder:
         if text is None:
             token_ids = list(check_token_ids("the prompt", prompt))
         else:
-            self.check_text(text)
-            token_ids = self.tokenizer().encode(text, add_special_tokens=True, verbose=False)
+            encode = partial(self.tokenizer().encode, add_special_tokens=True, verbose=False)
+            token_ids = self.encode(text, encode, params)
+        if (kept := self.num_kept(params)) and kept < len(token_ids):
+            text, token_ids = None, token_ids[-kept:]
         with self._id_lock:
             request_id, self._next_id = self._next_id, self._next_id + params.n
         [params] = without_shared_state([params])
@@ -117,6 +120,34 @@ class JobBuilder:
         self._executor.check_request(first)
         later = [first.fork(index, grammar and grammar.fork()) for index in range(1, params.n)]
         return Job(submission, [first, *later], streams)
+
+    def num_kept(self, params: SamplingParams) -> int | None:
+        """Returns the number of tokens to which a prompt is truncated, if it ever is."""
+        kept, limit = params.truncate_prompt_tokens, self._executor.max_seq_len
+        if kept != -1:
+            return kept if kept and kept <= limit else None
+        wanted = 1 if params.max_tokens is None else params.max_tokens
+        if wanted >= limit:
+            raise RequestError(
+                f"max_tokens={wanted} leaves no room for a prompt in the context limit of {limit}"
+            )
+        return limit - wanted
+
+    def encode(
+        self, text: str, encode: Callable[[str], list[int]], params: SamplingParams
+    ) -> list[int]:
+        """Tokenises a text; of a long one, only enough to refuse it or to truncate it."""
+        kept = self.num_kept(params)
+        if kept is None:
+            self.check_text(text)
+            return encode(text)
+        check_text("the prompt", text)
+        length = (kept + _CUT_TOKENS) * _FIRST_CHARACTERS_PER_TOKEN
+        while 2 * length < len(text):
+            if len(token_ids := encode(text[-length:])) > kept + _CUT_TOKENS:
+                return token_ids
+            length *= 2
+        return encode(text) if text else []
 
     def check_text(self, text: str) -> None:
         """Refuses a text that is far too long, by tokenising no more of its start than shows it."""

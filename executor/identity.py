@@ -56,7 +56,7 @@ def _hash_options(submission: Submission) -> bytes:
     if guide := params.guided_decoding:
         schema = json.dumps(guide.json, default=dict)  # Its order is the output's.
         choice = sorted(guide.choice or ())
-        options["guided_decoding"] = (schema, guide.json_object, guide.regex, choice)
+        options["guided_decoding"] = vars(guide) | {"json": schema, "choice": choice}
     return _hash(repr((submission.token_ids, submission.cache_salt, options)).encode())
 
 

@@ -43,6 +43,8 @@ class Job:
         is_finished: Whether the last part has been published.
         listeners: Each is given the job, in the stepping thread, after a part is published. It
             must not block.
+        rewrite: If set, it is given each sample's new output and its request, and returns the
+            output to publish.
     """
 
     def __init__(self, submission: Submission, requests: list[LlmRequest], streams: bool) -> None:
@@ -50,6 +52,7 @@ class Job:
         self.requests = requests
         self.is_finished = False
         self.listeners: list[Callable[[Job], object]] = []
+        self.rewrite: Callable[[CompletionOutput, LlmRequest], CompletionOutput] | None = None
         self._streams = streams
         self._parts: deque[RequestOutput] = deque()
         # For each unfinished sample, the tokens and the pieces of text published so far.
@@ -94,7 +97,7 @@ class Job:
             return None
         has_logprobs = request.sampling_params.logprobs is not None
         logits = self._logits.pop(index, None)
-        return CompletionOutput(
+        output = CompletionOutput(
             index=index,
             text="".join(pieces[num_pieces:]),
             token_ids=request.tokens[request.prompt_len + num_tokens :],
@@ -105,6 +108,7 @@ class Job:
             error=request.error,
             generation_logits=torch.cat(logits) if logits else None,
         )
+        return self.rewrite(output, request) if self.rewrite else output
 
     def _wrap(self, outputs: list[CompletionOutput], finished: bool) -> RequestOutput:
         submission = self.submission
@@ -117,4 +121,5 @@ class Job:
             outputs=outputs,
             speculation=sum((request.speculation for request in self.requests), SpeculationStats()),
             finished=finished,
+            num_cached_tokens=self.requests[0].num_cached_tokens,
         )

@@ -20,9 +20,7 @@ from specstep.core.grammar import GrammarLimitError
 from specstep.core.sampling_params import GuidedDecodingParams
 from specstep.core.text import own_eos
 from specstep.models.tokenizer import count_ids
-from specstep.sampler.json_schema import schema_text
-
-MAX_GRAMMAR_CHARACTERS = 256 * 1024
+from specstep.sampler.forms import import_llguidance, lark_of, short_cause, unusable
 
 # Forcing would look ahead through all text that has no alternative, however long that takes, and
 # then allow one spelling of it, which the request's other options may ban.
@@ -33,6 +31,7 @@ _CACHED_GRAMMARS = 16
 # stopped. So it is first compiled in a small process, with a quarter of the usual stack.
 _TRIAL_CHARACTERS = 4096
 _HUGE_NUMBER = re.compile(r"\d{19}|\de\+\d")  # Its conversion to a pattern may never end.
+_TOKEN_ID = re.compile(r"<\[\d+\]>")
 _TRIAL = """
 import resource, sys, threading, llguidance
 resource.setrlimit(resource.RLIMIT_CPU, (2, 2))
@@ -74,7 +73,7 @@ class GrammarCompiler:
         Raises:
             RequestError: The form is bad or too complex, or llguidance is not installed.
         """
-        matcher = self._matcher_for(*_source(guide))
+        matcher = self._matcher_for(*lark_of(guide))
         size = self.vocabulary().vocab_size - 1
         return GuidedGrammar(matcher, size, self._eos_token_ids, stop_token_ids or ())
 
@@ -86,7 +85,7 @@ class GrammarCompiler:
             return self._vocabulary
 
     def _read_vocabulary(self) -> Any:
-        llguidance = _import_llguidance()
+        llguidance = import_llguidance()
         if self._tokenizer is None:
             raise RequestError("guided_decoding needs a model with a tokenizer")
         try:
@@ -103,17 +102,15 @@ class GrammarCompiler:
             raise RequestError(f"guided_decoding cannot use this tokenizer: {error}") from None
 
     def _build_matcher(self, kind: str, source: str) -> Any:
-        llguidance = _import_llguidance()
-        if kind == "regex":
-            source = f"/{llguidance.regex_to_lark(source, use_ascii='d')}/"
+        llguidance = import_llguidance()
         lark = _PREAMBLE + source
         is_risky = len(lark) > _TRIAL_CHARACTERS or _HUGE_NUMBER.search(lark)
         if is_risky and not _survives_trial(lark):
-            raise _unusable(kind, "it is too complex to compile")
+            raise unusable(kind, "it is too complex to compile")
         matcher = llguidance.LLMatcher(self.vocabulary(), lark, log_level=0)
         matcher.compute_bitmask()  # Some faults only show in the first mask.
         if matcher.is_error():
-            raise _unusable(kind, matcher.get_error())
+            raise unusable(kind, matcher.get_error())
         return matcher
 
 
@@ -217,7 +214,7 @@ class GuidedGrammar:
             return None
         bits = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8)
         if matcher.is_error():
-            raise GrammarLimitError(_cause(matcher.get_error()), len(self._ahead))
+            raise GrammarLimitError(short_cause(matcher.get_error()), len(self._ahead))
         mask = np.unpackbits(bits, count=self._size + 1, bitorder="little").view(bool)
         mask[self._eos] = False  # Unlike a stop token, it is never text.
         if mask[-1]:
@@ -225,48 +222,8 @@ class GuidedGrammar:
         return mask
 
 
-def _source(guide: GuidedDecodingParams) -> tuple[str, str]:
-    """Returns the kind of a form and its text."""
-    if guide.regex is not None:
-        kind, source = "regex", guide.regex
-    elif guide.choice is not None:
-        literals = (json.dumps(choice).replace("\x7f", r"\u007f") for choice in guide.choice)
-        kind, source = "choice", "CHOICE\nCHOICE: " + " | ".join(literals)
-    else:
-        schema = {"type": "object"} if guide.json is None else guide.json
-        try:
-            kind, source = "JSON schema", "%json " + schema_text(schema)
-        except ValueError as error:
-            raise _unusable("JSON schema", str(error)) from None
-    if len(source) > MAX_GRAMMAR_CHARACTERS:
-        raise _unusable(kind, f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
-    return kind, source
-
-
 def _survives_trial(lark: str) -> bool:
     command = [sys.executable, "-P", "-c", _TRIAL]
+    # Its tokenizer has only bytes, and another id would end the trial before it began.
+    lark = _TOKEN_ID.sub("<[0]>", lark)
     return subprocess.run(command, input=lark.encode(), capture_output=True).returncode >= 0
-
-
-def _unusable(kind: str, cause: str) -> RequestError:
-    return RequestError(f"the {kind} cannot be used: {_cause(cause)}")
-
-
-def _cause(cause: str) -> str:
-    # What follows the cause is the parser's state, or the source in a form that nobody wrote.
-    cause = re.split(r"\n *\d+ \| |<state>", cause)[0]
-    cause = " ".join(re.sub(r"^at \d+\(\d+\): ", "", cause).split())
-    cause = cause.replace("NoExtensionBias", "no text has this form")
-    if len(cause) > 400:  # It may quote a whole pattern.
-        cause = f"{cause[:200]} ... {cause[-200:]}"
-    return cause
-
-
-def _import_llguidance() -> Any:
-    try:
-        import llguidance
-    except ImportError:
-        raise RequestError(
-            'guided_decoding needs llguidance: pip install "specstep[grammar]"'
-        ) from None
-    return llguidance

@@ -24,7 +24,7 @@ def schema_text(schema: Mapping[str, Any] | str) -> str:
         data = json.loads(schema.lstrip("\ufeff")) if isinstance(schema, str) else dict(schema)
         if not isinstance(data, dict):
             raise ValueError("it must be a JSON object")
-        if _is_nested_deeper(data, MAX_SCHEMA_DEPTH):
+        if is_nested_deeper(data, MAX_SCHEMA_DEPTH):
             raise RecursionError
         data["x-guidance"] = _DEFAULTS | data.get("x-guidance", {})
         return json.dumps(_narrow(data), allow_nan=False)
@@ -34,7 +34,7 @@ def schema_text(schema: Mapping[str, Any] | str) -> str:
         raise ValueError(str(error)) from None
 
 
-def _is_nested_deeper(value: Any, limit: int) -> bool:
+def is_nested_deeper(value: Any, limit: int) -> bool:
     """Says whether JSON data has more than `limit` levels of objects and arrays."""
     containers = (dict, list, tuple)
     level = [value] if isinstance(value, containers) else []

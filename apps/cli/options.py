@@ -68,8 +68,8 @@ class ModelFlags:
                 arguments[name] = None
         return arguments
 
-    def load(self) -> "LLM":
-        """Loads the models, and shows the progress."""
+    def load(self, **others: Any) -> "LLM":
+        """Loads the models, and shows the progress. It passes any other arguments to `LLM`."""
         from specstep.apps.cli.progress import progress_bars
         from specstep.apps.terminal import telling
 
@@ -78,7 +78,7 @@ class ModelFlags:
             update("target", 0, 0)
             from specstep import LLM
 
-            return LLM(**arguments, progress=update)
+            return LLM(**arguments, **others, progress=update)
 
 
 def _flag(name: str, option: Declared) -> tuple[str, Any, Any]:

@@ -31,7 +31,7 @@ def run_prompt(
     # Several samples would interleave, so they are shown once they are whole.
     streams = params.n == 1 and not as_json
     results = llm.stream(prompt, params) if streams else llm.generate([prompt], params)
-    render = _tracer(llm) if trace else lambda output: printable(output.text)
+    render = _tracer(llm, params) if trace else lambda output: printable(output.text)
     error = None
     lengths: Counter[int] = Counter()
     cut: list[int] = []
@@ -60,7 +60,7 @@ def run_prompt(
     say(str(summary))
 
 
-def _tracer(llm: LLM) -> Callable[[CompletionOutput], str]:
+def _tracer(llm: LLM, params: SamplingParams) -> Callable[[CompletionOutput], str]:
     """Shows the key, and returns a function that marks each token by how it came about."""
     use_marks = bool(os.environ.get("NO_COLOR"))
     detokenizers: dict[int, Detokenizer] = {}
@@ -71,7 +71,8 @@ def _tracer(llm: LLM) -> Callable[[CompletionOutput], str]:
         return _MARKS[source].format(text) if use_marks else f"{_COLOURS[source]}{text}\x1b[0m"
 
     def render(output: CompletionOutput) -> str:
-        detokenizer = detokenizers.setdefault(output.index, Detokenizer(llm.tokenizer))
+        fresh = Detokenizer(llm.tokenizer, (), params.skip_special_tokens)
+        detokenizer = detokenizers.setdefault(output.index, fresh)
         return "".join(
             mark(source, printable(detokenizer.push(token)))
             for token, source in zip(output.token_ids, output.token_sources, strict=True)

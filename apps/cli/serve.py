@@ -24,15 +24,28 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar=KEY_VARIABLE, help="Clients must send it as a bearer token.")
+        str | None, Option(envvar=KEY_VARIABLE, help="Clients must send it with each request.")
     ] = None,
     allowed_host: Annotated[
         list[str] | None,
         Option(help="A name that the server goes by, such as a proxy's. It may be repeated."),
     ] = None,
+    allowed_origin: Annotated[
+        list[str] | None,
+        Option(
+            help="A web page that may call it, such as https://example.com. It may be repeated."
+        ),
+    ] = None,
     served_model_name: Annotated[
         str | None, Option(help="The name that clients use; by default --model's value.")
     ] = None,
+    generation_config: Annotated[
+        str, Option(help="The sampling defaults: auto for the model's own, or openai.")
+    ] = "auto",
+    tool_call_parser: Annotated[
+        str, Option(help="auto, hermes, llama3_json, mistral or smollm2.")
+    ] = "auto",
+    reasoning_parser: Annotated[str, Option(help="auto, none, think or mistral.")] = "auto",
     max_queue: Annotated[int, Option(min=0, help="Choices that may wait for the batch.")] = 1024,
     max_body_bytes: Annotated[int, Option(min=1, help="The largest request.")] = 8 * 2**20,
     client_timeout: Annotated[
@@ -44,7 +57,7 @@ def serve(
     ] = None,
     access_log: Annotated[bool, Option(help="Log a line for each request.")] = True,
 ) -> None:
-    """Serves OpenAI's chat and completion routes."""
+    """Serves OpenAI's and Anthropic's routes."""
     name = served_model_name or models.arguments()["model"]
     if api_key is None:  # The parser takes an empty variable for an unset one.
         api_key = os.environ.get(KEY_VARIABLE)
@@ -54,6 +67,9 @@ def serve(
         message = "it is empty, has spaces around it or holds a control character"
         raise BadParameter(message, param_hint=f"--api-key or {KEY_VARIABLE}")
     allowed_hosts = frozenset(map(_host_name, allowed_host or ()))
+    allowed_origins = frozenset(map(_origin, allowed_origin or ()))
+    if generation_config not in ("auto", "openai"):
+        raise BadParameter("it must be auto or openai", param_hint="--generation-config")
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise ValueError('the server needs its extra: pip install "specstep[serve]"')
     if launched_rank():
@@ -63,7 +79,8 @@ def serve(
     with contextlib.ExitStack() as stack:
         # A port in use is best found before loading, but other ranks only hear of a later failure.
         listener = stack.enter_context(_bind(host, port)) if launched_size() == 1 else None
-        llm = stack.enter_context(models.load())
+        parsers = {"tool_call_parser": tool_call_parser, "reasoning_parser": reasoning_parser}
+        llm = stack.enter_context(models.load(**parsers))
         listener = listener or stack.enter_context(_bind(host, port))
 
         from specstep.apps.server import run
@@ -83,10 +100,15 @@ def serve(
             listens_on=host,
             is_loopback=ipaddress.ip_address(listener.getsockname()[0]).is_loopback,
             allowed_hosts=allowed_hosts,
+            allowed_origins=allowed_origins,
         )
+        service = Service(llm, name, bounds, generation_config)
+        if service.defaults:
+            values = ", ".join(f"{option}={value}" for option, value in service.defaults.items())
+            say(f"Defaults from generation_config.json: {values}")
         _start_log()
         run.serve(
-            Service(llm, name, bounds),
+            service,
             listener,
             access=access,
             access_log=access_log,
@@ -102,6 +124,17 @@ def _host_name(given: str) -> str:
         message = f"{given!r} is not a name such as llm.example.com, with no scheme, port or *"
         raise BadParameter(message, param_hint="--allowed-host")
     return given.lower().removesuffix(".")
+
+
+def _origin(given: str) -> str:
+    """Spells a page's origin as browsers send it."""
+    pattern = r"([a-z][a-z\d+.-]*)://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?/?"
+    if not (found := re.fullmatch(pattern, given.lower(), re.ASCII)):
+        message = f"{given!r} is not an origin such as http://localhost:3000, with no path or *"
+        raise BadParameter(message, param_hint="--allowed-origin")
+    scheme, host, port = found.groups("")
+    is_usual = (scheme, port) in (("http", ":80"), ("https", ":443"))
+    return f"{scheme}://{host}{'' if is_usual else port}"
 
 
 def _follow(models: ModelFlags) -> None:

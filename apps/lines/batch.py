@@ -61,7 +61,7 @@ class BatchServer:
             if url not in _BODIES:
                 message = f"the url {url[:100]!r} is not one of {', '.join(_BODIES)}"
                 raise ApiError(404, message, code="invalid_url")
-            body = Exchange(service).parse(data, _BODIES[url])
+            _, body = Exchange(service).parse(data, _BODIES[url])
             if body.stream:
                 raise ApiError(400, "a batch cannot stream; remove 'stream'", param="stream")
             jobs = list(map(remake, make_jobs(service.llm, body, service.bounds)))

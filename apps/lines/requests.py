@@ -70,7 +70,9 @@ class LineRequests:
             given = job.submission
             params, own = adjust(self._seeded(line, given.params)), salted(given.cache_salt)
             submission = dataclasses.replace(given, params=params, cache_salt=own)
-            return jobs.build(submission, streams=False)
+            remade = jobs.build(submission, streams=False)
+            remade.rewrite = job.rewrite
+            return remade
 
         if line.is_batch:
             return self._server.order(line, remake)

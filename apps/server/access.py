@@ -1,4 +1,4 @@
-"""Who may use the server: no web page, and with a key only those who have it."""
+"""Who may use the server: no web page but those named, and with a key only those who have it."""
 
 import hmac
 import ipaddress
@@ -23,16 +23,18 @@ class Access:
     DNS name is then pointed at this machine can also read answers, which its `Host` gives away.
 
     Attributes:
-        api_key: The bearer token that clients need, if any.
+        api_key: What clients must send, as a bearer token or as Anthropic's `x-api-key`.
         listens_on: The name or address that the server was told to listen on.
         is_loopback: Whether only this machine can reach it.
         allowed_hosts: Other names that it goes by, in lower case, such as a proxy's.
+        allowed_origins: The pages that may call it and read its answers, as browsers name them.
     """
 
     api_key: str | None
     listens_on: str
     is_loopback: bool
     allowed_hosts: frozenset[str]
+    allowed_origins: frozenset[str] = frozenset()
 
     def check(self, path: str, headers: Headers) -> None:
         """Raises a 403 for a foreign host or page, and a 401 for want of the key."""
@@ -51,9 +53,11 @@ class Access:
         if self.api_key is None:
             return True
         scheme, token = get_authorization_scheme_param(headers.get("authorization"))
+        sent = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         # Starlette decodes a header as Latin-1, so this gives back the bytes that were sent.
-        is_right = hmac.compare_digest(token.encode("latin-1"), self.api_key.encode())
-        return is_right and scheme.lower() == "bearer"
+        return any(
+            hmac.compare_digest(key.encode("latin-1"), self.api_key.encode()) for key in sent
+        )
 
     def _is_ours(self, name: str) -> bool:
         if name in self.allowed_hosts or name in ("localhost", self.listens_on.lower()):
@@ -67,7 +71,8 @@ class Access:
         """A page on another port of this machine is another program's."""
         name = _name_in(origin)
         is_same_origin = origin.partition("://")[2] == host
-        return name in self.allowed_hosts or (is_same_origin and self._is_ours(name))
+        is_named = name in self.allowed_hosts or origin in self.allowed_origins
+        return is_named or (is_same_origin and self._is_ours(name))
 
 
 class Gate:
@@ -82,7 +87,7 @@ class Gate:
         try:
             self._access.check(scope["path"], Headers(scope=scope))
         except ApiError as error:
-            answer = error.response()
+            answer = error.response(scope["path"])
         await answer(scope, receive, send)
 
 
@@ -98,4 +103,6 @@ def _foreign(header: str, value: str) -> ApiError:
         f"the {header} {value[:MAX_NAME_CHARACTERS]!r} is not this server's; "
         "its operator can add the name with --allowed-host"
     )
+    if header == "Origin":
+        message += ", or the page with --allowed-origin"
     return ApiError(403, message, code=f"foreign_{header.lower()}")

@@ -7,9 +7,11 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from specstep.apps.server.errors import ApiError
 from specstep.apps.server.logprobs import LogprobWriter
 from specstep.apps.server.protocol import Body, ChatBody, CompletionBody
-from specstep.core.outputs import CompletionOutput, RequestOutput
+from specstep.apps.server.writing import DONE, to_events
+from specstep.core.outputs import CompletionOutput, RequestOutput, ToolCall
 from specstep.core.results import SpeculationStats, TokenLogprobs
 from specstep.core.text import Detokenizer
 from specstep.executor.job import Job
@@ -28,6 +30,8 @@ class _Unsent:
         self.logprobs: list[TokenLogprobs] = []
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
+        self.reasoning: list[str] = []
+        self.calls: list[ToolCall] = []
         self._pieces: list[str] = []
 
     @property
@@ -37,12 +41,17 @@ class _Unsent:
     def add(self, output: CompletionOutput) -> None:
         self._pieces.append(output.text)
         self.token_ids += output.token_ids
+        self.calls += output.tool_calls
+        if output.reasoning_content:
+            self.reasoning.append(output.reasoning_content)
         self.logprobs += output.logprobs or ()
         self.finish_reason, self.stop_reason = output.finish_reason, output.stop_reason
 
 
 class Answer:
     """Gathers a request's results, and gives out what is new as chunks or all of it at the end."""
+
+    id_header = "x-request-id"
 
     def __init__(self, body: Body, jobs: list[Job], model: str, writer: LogprobWriter) -> None:
         self._body, self._jobs, self._writer = body, jobs, writer
@@ -58,7 +67,8 @@ class Answer:
         self._begun: set[int] = set()
         self._cursors: dict[int, _TextCursor] = {}
         self._echoes: dict[int, tuple[str, list[int]]] = {}
-        self._num_tokens = 0
+        self._num_calls: dict[int, int] = {}
+        self._num_tokens = self._num_reasoning_tokens = 0
 
     @property
     def is_slow_to_write(self) -> bool:
@@ -75,6 +85,7 @@ class Answer:
             self._latest[place] = part
             for output in part.outputs:
                 self._num_tokens += len(output.token_ids)
+                self._num_reasoning_tokens += output.num_reasoning_tokens
                 self._unsent.setdefault(place * self._body.n + output.index, _Unsent()).add(output)
 
     def whole(self) -> Json:
@@ -82,7 +93,20 @@ class Answer:
         choices = list(self._take_choices())
         return self._head | {"choices": choices, **self._totals()}
 
-    def chunks(self) -> Iterator[Json]:
+    def events(self, *, is_long: bool) -> bytes:
+        """Returns what a stream has gained."""
+        return to_events(self._chunks(), is_long=is_long)
+
+    def last_events(self, error: ApiError | None) -> bytes:
+        """Returns a stream's end: its error, or its usage if `stream_options` asks for that."""
+        if error:
+            return to_events([error.body()]) + DONE
+        has_usage = self._body.stream_options.include_usage
+        return (
+            to_events([self._head | {"choices": [], **self._totals()}] if has_usage else []) + DONE
+        )
+
+    def _chunks(self) -> Iterator[Json]:
         """Yields a chunk for each choice that has grown. A choice's last one counts the drafts."""
         options = self._body.stream_options
         totals = functools.cache(self._totals)
@@ -94,21 +118,19 @@ class Answer:
                 chunk["speculation"] = totals()["speculation"]
             yield chunk
 
-    def usage_chunks(self) -> list[Json]:
-        """Returns the last chunk, if `stream_options.include_usage` asks for one."""
-        has_usage = self._body.stream_options.include_usage
-        return [self._head | {"choices": [], **self._totals()}] if has_usage else []
-
     def _totals(self) -> Json:
         stats = sum((part.speculation for part in self._latest.values()), SpeculationStats())
         requests = (request for job in self._jobs for request in job.requests)
         predicted = sum((each.prediction_speculation for each in requests), SpeculationStats())
         num_prompt = sum(len(job.submission.token_ids) for job in self._jobs)
+        num_cached = sum(part.num_cached_tokens for part in self._latest.values())
         usage = {
             "prompt_tokens": num_prompt,
             "completion_tokens": self._num_tokens,
             "total_tokens": num_prompt + self._num_tokens,
+            "prompt_tokens_details": {"cached_tokens": num_cached},
             "completion_tokens_details": {
+                "reasoning_tokens": self._num_reasoning_tokens,
                 "accepted_prediction_tokens": predicted.accepted,
                 "rejected_prediction_tokens": predicted.drafted - predicted.accepted,
             },
@@ -130,7 +152,7 @@ class Answer:
             self._begun.add(index)
             choice: Json = {"index": index}
             if isinstance(body, ChatBody):
-                choice |= self._chat_fields(body, output)
+                choice |= self._chat_fields(body, index, output)
             else:
                 choice |= self._completion_fields(body, index, output, result, is_first)
             choice |= {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
@@ -140,8 +162,19 @@ class Answer:
                 choice["prompt_logprobs"] = self._writer.by_token_id(result.prompt_logprobs or ())
             yield choice
 
-    def _chat_fields(self, body: ChatBody, output: _Unsent) -> Json:
-        content, logprobs = {"content": output.text}, None
+    def _chat_fields(self, body: ChatBody, index: int, output: _Unsent) -> Json:
+        content: Json = {"content": output.text}
+        logprobs = None
+        if output.reasoning:
+            content["reasoning_content"] = "".join(output.reasoning)
+        if output.calls:
+            first = self._num_calls.get(index, 0)
+            self._num_calls[index] = first + len(output.calls)
+            content["content"] = output.text or None
+            content["tool_calls"] = [
+                ({"index": place} if body.stream else {}) | dataclasses.asdict(call)
+                for place, call in enumerate(output.calls, first)
+            ]
         if body.logprobs:
             logprobs = self._writer.for_chat(output.token_ids, output.logprobs, body.top_logprobs)
         if body.stream:
@@ -163,7 +196,8 @@ class Answer:
             return {"text": echo + output.text, "logprobs": None}
 
         if is_first:
-            self._cursors[index] = _TextCursor(Detokenizer(writer.tokenizer, prompt), len(echo))
+            detokenizer = Detokenizer(writer.tokenizer, prompt, body.skip_special_tokens)
+            self._cursors[index] = _TextCursor(detokenizer, len(echo))
         tokens, offsets = output.token_ids, self._cursors[index].advance(output.token_ids)
         positions: list[Any] = output.logprobs
         if echoes:

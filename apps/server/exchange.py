@@ -1,26 +1,32 @@
-"""One request to generate, from its first byte to the last of its answer."""
+"""One request with a body, from its first byte to the last of its answer."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
 from specstep.apps.server import sizes
 from specstep.apps.server.answers import Answer
+from specstep.apps.server.blocks import BlockAnswer
 from specstep.apps.server.errors import ApiError
+from specstep.apps.server.fields import RequestBody
 from specstep.apps.server.metrics import JobTimer
 from specstep.apps.server.order import make_jobs
-from specstep.apps.server.protocol import Body
+from specstep.apps.server.protocol import Body, TranslatedBody
 from specstep.apps.server.reading import read_object
 from specstep.apps.server.service import Service
-from specstep.apps.server.writing import DONE, to_events, to_json
+from specstep.apps.server.writing import to_json
 from specstep.core.outputs import RequestOutput
 
+B = TypeVar("B", bound=RequestBody)
+
 CLIENT_LEFT = 499
+# A comment. It shows proxies and clients that a stream lives while a tool call is held back.
+_STILL_HERE = b":\n\n"
 _SLICE_BYTES = 64 * 1024
 
 
@@ -45,14 +51,39 @@ class Exchange:
             self._status = error.status if isinstance(error, ApiError) else 500
         self._service.metrics.count_response(self._status)
 
-    async def respond(self, request: Request, body_type: type[Body]) -> Response:
-        """Returns the response, or raises `ApiError` or `ClientDisconnect`."""
-        self._service.supervisor.check()
-        self._held.enter_context(self._service.places.hold(1))
+    async def respond(
+        self,
+        request: Request,
+        body_type: type[RequestBody],
+        answer_type: type[BlockAnswer] | None = None,
+    ) -> Response:
+        """Returns the response, or raises `ApiError` or `ClientDisconnect`.
+
+        Args:
+            request: The client's.
+            body_type: What its body must be.
+            answer_type: Writes the answer to a `TranslatedBody`.
+        """
         data = await self._read_body(request)
-        return await _unless_client_leaves(request, self._answer(data, body_type))
+        return await _unless_client_leaves(request, self._answer(data, body_type, answer_type))
+
+    async def look_up(
+        self, request: Request, body_type: type[B], find: Callable[[Service, B], Any]
+    ) -> Response:
+        """Answers with what `find` makes of a body, and generates nothing."""
+        data = await self._read_body(request)
+
+        def work() -> bytes:
+            return to_json(find(self._service, self._read(data, body_type)), is_long=True)
+
+        async def answer() -> Response:
+            return self._whole(await self._service.in_worker(work), {})
+
+        return await _unless_client_leaves(request, answer())
 
     async def _read_body(self, request: Request) -> bytes:
+        self._service.supervisor.check()
+        self._held.enter_context(self._service.places.hold(1))
         bounds, body = self._service.bounds, bytearray()
         too_large = ApiError(413, f"the body is larger than {bounds.max_body_bytes} bytes")
         if int(request.headers.get("content-length", 0)) > bounds.max_body_bytes:
@@ -69,61 +100,75 @@ class Exchange:
             raise ApiError(408, f"the body took over {bounds.client_timeout:g} s") from None
         return bytes(body)
 
-    def parse(self, data: bytes, body_type: type[Body]) -> Body:
-        """Reads and checks a body, or raises `ApiError`. Batch files come in here too."""
-        bounds = self._service.bounds
-        fields = read_object(data, bounds)
-        sizes.check_lengths(fields, bounds)
+    def _read(self, data: bytes, body_type: type[B]) -> B:
+        fields = read_object(data, self._service.bounds)
+        sizes.check_lengths(fields, self._service.bounds)
         body = body_type.read(fields)
         self._service.check_model(body.model)
-        sizes.check_options(body, bounds)
         return body
 
-    async def _answer(self, data: bytes, body_type: type[Body]) -> Response:
+    def parse(self, data: bytes, body_type: type[RequestBody]) -> tuple[Any, Body]:
+        """Returns a body as it came and as it runs, or raises `ApiError`. Batch files use it."""
+        given: Any = self._read(data, body_type)
+        body = given.as_chat() if isinstance(given, TranslatedBody) else given
+        body.fill(self._service.defaults)
+        sizes.check_options(body, self._service.bounds)
+        return given, body
+
+    async def _answer(
+        self, data: bytes, body_type: type[RequestBody], answer_type: type[BlockAnswer] | None
+    ) -> Response:
         service = self._service
-        body = await service.in_worker(self.parse, data, body_type)
+        given, body = await service.in_worker(self.parse, data, body_type)
         self._held.enter_context(service.places.hold(body.num_choices - 1))
         jobs = await service.in_worker(make_jobs, service.llm, body, service.bounds)
         for job in jobs:
             job.listeners.append(JobTimer(service.metrics, job, self._arrival).update)
-        answer = Answer(body, jobs, service.model, service.logprob_writer)
+        answer = (
+            answer_type(given, jobs[0], service.model)
+            if answer_type
+            else Answer(body, jobs, service.model, service.logprob_writer)
+        )
         results = service.supervisor.results(jobs, is_eager=body.stream)
         self._held.push_async_callback(results.aclose)
-        headers = {"x-request-id": answer.id, "cache-control": "no-cache"}
+        headers = {answer.id_header: answer.id, "cache-control": "no-cache"}
         if body.stream:
             events = self._events(answer, results)
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
         async for parts in results:
             answer.add(parts)
-        whole = await self._render(to_json, answer.whole, answer)
-        headers["content-length"] = str(len(whole))
-        return StreamingResponse(self._end(whole), headers=headers, media_type="application/json")
+        whole = await self._render(lambda is_long: to_json(answer.whole(), is_long=is_long), answer)
+        return self._whole(whole, headers)
 
     async def _events(
-        self, answer: Answer, results: AsyncIterator[list[RequestOutput]]
+        self, answer: Answer | BlockAnswer, results: AsyncIterator[list[RequestOutput]]
     ) -> AsyncIterator[bytes]:
         try:
             async for parts in results:
                 answer.add(parts)
-                async for piece in _slices(await self._render(to_events, answer.chunks, answer)):
+                async for piece in _slices(
+                    await self._render(answer.events, answer) or _STILL_HERE
+                ):
                     yield piece
-            last, status = answer.usage_chunks(), 200
+            last, status = answer.last_events(None), 200
         except ApiError as error:
-            last, status = [error.body()], error.status
-        yield to_events(last) + DONE
+            last, status = answer.last_events(error), error.status
+        yield last
         self._status = status
+
+    def _whole(self, data: bytes, headers: dict[str, str]) -> Response:
+        headers["content-length"] = str(len(data))
+        return StreamingResponse(self._end(data), headers=headers, media_type="application/json")
 
     async def _end(self, data: bytes) -> AsyncIterator[bytes]:
         async for piece in _slices(data):
             yield piece
         self._status = 200
 
-    async def _render(
-        self, encode: Callable[..., bytes], take: Callable[[], Any], answer: Answer
-    ) -> bytes:
+    async def _render(self, write: Callable[..., bytes], answer: Answer | BlockAnswer) -> bytes:
         if answer.is_slow_to_write:
-            return await self._service.in_worker(lambda: encode(take(), is_long=True))
-        return encode(take(), is_long=False)
+            return await self._service.in_worker(lambda: write(is_long=True))
+        return write(is_long=False)
 
 
 async def _slices(data: bytes) -> AsyncIterator[bytes]:

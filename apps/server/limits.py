@@ -11,6 +11,7 @@ MAX_NAME_CHARACTERS = 100
 MAX_SAMPLES = 128
 MAX_CHOICES = 256
 MAX_MESSAGES = 8192
+MAX_TOOLS = 512
 MAX_STOP_STRINGS = 64
 MAX_BAD_WORDS = 256
 MAX_STRING_CHARACTERS = 1024
@@ -23,6 +24,7 @@ MAX_PENALTY = 2
 MAX_BIAS = 10**6
 # Each takes a few hundred bytes until its answer has been sent.
 MAX_LOGPROB_ENTRIES = 2**21
+MAX_TOKENIZED = 2**18
 # In bodies of the largest size.
 MAX_HELD_BODIES = 32
 
@@ -56,6 +58,11 @@ class Bounds:
         return max(MAX_JSON_COMPOUNDS, self.max_body_bytes // 64) + self.vocab_size
 
     @property
+    def max_tokenized(self) -> int:
+        """The most characters to tokenise, or tokens to decode. Clients ask whether a text fits."""
+        return max(MAX_TOKENIZED, 16 * self.max_seq_len)
+
+    @property
     def rules(self) -> dict[str, str]:
         """In words, the limits on the fields that are most often too large."""
         return {
@@ -63,4 +70,6 @@ class Bounds:
             f"must fit the context limit of {self.max_seq_len} tokens",
             "logit_bias": f"logit_bias may name at most the vocabulary's {self.vocab_size} ids",
             "messages": f"there may be at most {MAX_MESSAGES} messages",
+            "input": f"there may be at most {MAX_MESSAGES} items",
+            "tools": f"there may be at most {MAX_TOOLS} tools",
         }

@@ -31,7 +31,7 @@ class Metrics(Collector):
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
-        self._responses = self._counter("http_requests", "Requests to generate.", "status")
+        self._responses = self._counter("http_requests", "Requests with a body.", "status")
         self._ends = self._counter("request_success", "Choices that ended.", "finished_reason")
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts.").labels(model)
         self.output_tokens = self._counter("generation_tokens", "Tokens generated.").labels(model)
@@ -41,7 +41,7 @@ class Metrics(Collector):
         self.queue_time = self._histogram("request_queue_time", "Until a choice's first step.")
 
     def count_response(self, status: int) -> None:
-        """Counts a request to generate. 499 stands for a client that left."""
+        """Counts a request with a body. 499 stands for a client that left."""
         self._responses.labels(self._model, status).inc()
 
     def count_end(self, reason: str) -> None:

@@ -1,12 +1,15 @@
 """Turns a request's body into jobs for the engine."""
 
-import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from specstep.apps.server import limits, sizes
+from specstep.apps.server.conversation import ChatFields
 from specstep.apps.server.errors import ApiError
-from specstep.apps.server.protocol import Body, CompletionBody
+from specstep.apps.server.protocol import Body, ChatBody, CompletionBody
+from specstep.chat import ChatOptions, ChatTemplate
 from specstep.core.sampling_params import SamplingParams
 from specstep.executor.admission import Prompt
 from specstep.executor.job import Job
@@ -18,14 +21,36 @@ def make_jobs(llm: LLM, body: Body, bounds: limits.Bounds) -> list[Job]:
     """Tokenises the prompts and compiles any grammar. It may be slow, and raises `ApiError`."""
     if body.best_of not in (None, 1, body.n):
         raise _unsupported("best_of", "other than 1 or n is not supported")
-    try:
+    with as_bad_request():
         params = _sampling_params(llm, body)
-        return _jobs(llm, _prompts(llm, body), params, body.cache_salt, bounds)
+        if isinstance(body, CompletionBody):
+            return _jobs(llm, body.prompts, params, body.cache_salt, bounds)
+        return [_chat_job(llm, body, params, bounds)]
+
+
+@contextmanager
+def as_bad_request() -> Iterator[None]:
+    """Turns the library's refusals into a 400."""
+    try:
+        yield
     except FieldError as error:
         raise ApiError(400, str(error), param=error.field) from None
     except ValueError as error:
         code = "context_length_exceeded" if "context limit" in str(error) else None
         raise ApiError(400, str(error), code=code) from None
+
+
+def chat_options(body: ChatFields, template: ChatTemplate) -> ChatOptions:
+    """Returns what a body asks of the chat template, or raises `ApiError` or `ValueError`."""
+    given = body.model_dump(include={"tools", "tool_choice"}, exclude_none=True)
+    variables = _effort_variables(body.reasoning_effort, template) | body.chat_template_kwargs
+    return ChatOptions.read(
+        **given,
+        parallel_tool_calls=body.parallel_tool_calls,
+        chat_template_kwargs=variables,
+        continue_final_message=body.continue_final_message,
+        add_generation_prompt=body.add_generation_prompt,
+    )
 
 
 def _jobs(
@@ -44,28 +69,28 @@ def _jobs(
     return [jobs[place] for place in range(len(prompts))]
 
 
-def _prompts(llm: LLM, body: Body) -> list[Prompt]:
-    if isinstance(body, CompletionBody):
-        return body.prompts
-    conversation = [
-        {
-            "role": "system" if message.role == "developer" else message.role,
-            **message.model_dump(include={"content", "name"} if message.name else {"content"}),
-        }
-        for message in body.messages
-    ]
-    if body.reasoning_effort not in (None, "none"):
-        raise _unsupported("reasoning_effort", 'other than "none" is not supported')
-    prompt = llm.encode_chat(conversation)
-    if body.reasoning_effort and _reasons(llm.tokenizer, prompt):
-        raise _unsupported("reasoning_effort", "is not supported for a model that reasons")
-    return [prompt]
+def _chat_job(llm: LLM, body: ChatBody, params: SamplingParams, bounds: limits.Bounds) -> Job:
+    chat = llm.chat_jobs
+    options, reasoning = chat_options(body, chat.template), chat.template.reasoning
+    job = chat.create(body.conversation, params, options, streams=True, cache_salt=body.cache_salt)
+    prompt = job.submission.token_ids
+    sizes.check_logprob_entries([len(prompt)], params, bounds)
+    if reasoning and body.reasoning_effort == "none":
+        ending = llm.tokenizer.decode(prompt[-8:]).rstrip()
+        if ending.endswith(reasoning.start):
+            raise _unsupported("reasoning_effort", "cannot turn off this model's reasoning")
+    return job
 
 
-def _reasons(tokenizer: Any, prompt: list[int]) -> bool:
-    """Says whether the template has a switch for reasoning, or has opened the answer with it."""
-    has_switch = re.search("enable_thinking|reasoning_effort", str(tokenizer.chat_template))
-    return bool(has_switch) or tokenizer.decode(prompt[-8:]).rstrip().endswith("<think>")
+def _effort_variables(effort: str | None, template: ChatTemplate) -> dict[str, Any]:
+    """Sets the switches that a template has for reasoning."""
+    if effort is None:
+        return {}
+    switches = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    variables = {name: value for name, value in switches.items() if name in template.source}
+    if effort != "none" and not (variables or template.reasoning):
+        raise _unsupported("reasoning_effort", "or thinking needs a model that reasons")
+    return variables
 
 
 def _unsupported(name: str, words: str) -> ApiError:

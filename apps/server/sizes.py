@@ -12,7 +12,7 @@ from specstep.apps.server.protocol import Body, CompletionBody, as_prompts
 from specstep.core.sampling_params import SamplingParams
 from specstep.core.validation import check_vocabulary
 from specstep.from_json import GUIDE_NAMES
-from specstep.sampler.grammar import MAX_GRAMMAR_CHARACTERS
+from specstep.sampler.forms import MAX_GRAMMAR_CHARACTERS
 
 
 def check_lengths(fields: dict[str, Any], bounds: Bounds) -> None:
@@ -20,11 +20,13 @@ def check_lengths(fields: dict[str, Any], bounds: Bounds) -> None:
     for name, items, limit in (
         ("prompt", as_prompts(fields.get("prompt")), limits.MAX_CHOICES),
         ("messages", fields.get("messages"), limits.MAX_MESSAGES),
+        ("input", fields.get("input"), limits.MAX_MESSAGES),
+        ("tools", fields.get("tools"), limits.MAX_TOOLS),
         ("logit_bias", fields.get("logit_bias"), bounds.vocab_size),
     ):
         if isinstance(items, list | dict) and len(items) > limit:
             raise ApiError(400, f"{name} has {len(items)} items: {bounds.rules[name]}", param=name)
-    for prompt in as_prompts(fields.get("prompt")):
+    for prompt in () if fields.get("truncate_prompt_tokens") else as_prompts(fields.get("prompt")):
         if isinstance(prompt, list) and len(prompt) > bounds.max_seq_len and type(prompt[0]) is int:
             message = (
                 f"the prompt has {len(prompt)} tokens, "

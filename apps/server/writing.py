@@ -26,6 +26,12 @@ def to_events(values: Iterable[Any], *, is_long: bool = False) -> bytes:
     return b"".join([piece for event in events for piece in event])
 
 
+def to_named_events(values: Iterable[dict[str, Any]]) -> bytes:
+    """Encodes events that are named by their `type`."""
+    template = b"event: %s\ndata: %s\n\n"
+    return b"".join([template % (value["type"].encode(), _encode(value)) for value in values])
+
+
 def _encode(value: Any) -> bytes:
     # In ASCII, since some clients also split a stream's lines at U+2028 and U+0085.
     return pydantic_core.to_json(value, ensure_ascii=True)

@@ -29,7 +29,7 @@ def conversation(content, **fields):
 
 def encode(tokenizer, messages):
     chat = ChatEncoder(tokenizer)
-    return chat.encode(chat.render(messages))
+    return chat.encode(chat.apply(chat.quote(messages), add_generation_prompt=True))
 
 
 def controls(tokenizer, token_ids):

@@ -217,3 +217,41 @@ from specstep import LlmRequest, ModelDrafter, ModelEngine, NGramDrafter, TorchS
 print(*{"transformers", "mpi4py", "fastapi", "specstep.executor"} & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({}, "ab"),
+        ({"skip_special_tokens": False}, "a<|start|>b"),
+        ({"skip_special_tokens": False, "include_stop_str_in_output": True}, "a<|start|>b<|end|>"),
+        ({"skip_special_tokens": False, "stop": "|start"}, "a<"),
+        ({"stop": "a<|start|>b", "include_stop_str_in_output": True}, "ab"),
+    ],
+)
+def test_special_tokens_are_in_the_text_on_request(llm, options, text):
+    def script(tokens, logits):
+        logits[llm.tokenizer.encode("a<|start|>b<|end|>")[len(tokens) - 1]] += 1000
+
+    [result] = llm.generate("x", SamplingParams(logits_processor=script, **options))
+    assert result.outputs[0].text == text
+
+
+@pytest.mark.parametrize(("asked", "kept"), [(5, 5), (-1, 2048 - 8)])
+def test_a_truncated_prompt_is_answered_as_its_last_tokens(llm, asked, kept):
+    text = "a long prompt, é " * 50_000
+    tokens = list(text.encode())[-3000:]
+    [plain] = llm.generate(tokens[-kept:], SamplingParams(max_tokens=8))
+    params = SamplingParams(max_tokens=8, truncate_prompt_tokens=asked)
+    for result in llm.generate([text, tokens], params):
+        assert (result.prompt, result.prompt_token_ids) == (None, tokens[-kept:])
+        assert visible([result]) == visible([plain])
+
+
+def test_a_result_counts_the_tokens_that_were_cached(llm):
+    def cached(salt):
+        params = SamplingParams(max_tokens=1, n=2)
+        return llm.generate("cached " * 20, params, cache_salt=salt)[0].num_cached_tokens
+
+    first, again, other = map(cached, "aab")
+    assert first == other == 0 and 100 < again < 140

@@ -80,3 +80,10 @@ def test_each_token_says_how_it_came_about(alphabet, llm, tmp_path):
     with LLM(alphabet, draft=table_checkpoint(tmp_path, counting_table(26, 2)), draft_len=2) as bad:
         [result] = bad.generate("a", SamplingParams(max_tokens=3))
     assert result.outputs[0].token_sources == ["plain", "corrected", "plain"]
+
+
+@pytest.mark.parametrize("place", range(1, 8))
+def test_the_stop_string_or_token_is_kept_on_request(llm, place):
+    keep, expected = {"include_stop_str_in_output": True}, LETTERS[1 : place + 2]
+    assert stream(llm, "a", stop=LETTERS[place : place + 2], **keep)[0] == expected
+    assert stream(llm, "a", stop_token_ids=[place + 1], **keep)[0] == expected

@@ -32,7 +32,8 @@ class ServerSpec:
 
     def start(self, threads: int) -> "ServerProcess":
         """See `EngineSpec.start`."""
-        return ServerProcess(self.flags, threads)
+        # The other engines get no top-k or penalty from the model's own defaults.
+        return ServerProcess((*self.flags, "--generation-config", "openai"), threads)
 
 
 class ServerProcess(Child):

@@ -1,11 +1,13 @@
+import httpx
 import openai
 import pytest
 from starlette.datastructures import Headers
 
+from specstep.apps.bench.engines.process import HOST
 from specstep.apps.server.access import Access
 from specstep.apps.server.errors import ApiError
 from support.cli import specstep
-from support.servers import TEXT, client_of
+from support.servers import KEY, TEXT, client_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
@@ -62,11 +64,42 @@ def test_the_key_guards_every_route_but_health(server, monkeypatch):
     with client_of(server, "wrong") as stranger, pytest.raises(openai.AuthenticationError):
         stranger.completions.create(model="tiny", prompt="x")
     paths = {*server.call("/openapi.json")[1]["paths"], "/openapi.json", "/metrics/", "/other"}
-    assert {"/metrics", "/health"} < paths
-    for headers in ({}, {"Authorization": b"Bearer \xe9"}, {"Authorization": "Bearer"}):
+    assert {"/metrics", "/health", "/v1/messages", "/tokenize", "/tokenizer_info"} < paths
+    for headers in (
+        {},
+        {"Authorization": b"Bearer \xe9"},
+        {"Authorization": "Bearer"},
+        {"x-api-key": ""},
+    ):
         monkeypatch.setattr(server, "headers", headers)
         assert {path for path in paths if server.call(path)[0] != 401} == {"/health"}
         assert server.call("/health") == (200, {"status": "ok"})
+
+
+def test_only_a_named_origin_may_read_answers(server):
+    def ask(origin, method="POST", **headers):
+        url = f"http://{HOST}:{server.port}{TEXT}"
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        body = {"prompt": "x", "max_tokens": 1}
+        response = client.request(method, url, json=body, headers=headers | {"origin": origin})
+        return response.status_code, response.headers.get("access-control-allow-origin")
+
+    page, question = "https://app.example", {"access_control_request_method": "POST"}
+    with httpx.Client(trust_env=False) as client:
+        assert ask(page, "OPTIONS", **question, access_control_request_headers="x-api-key") == (
+            200,
+            page,
+        )
+        assert (ask(page, x_api_key=KEY), ask(page)) == ((200, page), (401, page))
+        for other in ("http://app.example", "https://app.example:8443", "null"):
+            assert ask(other, "OPTIONS", **question) == (400, None)
+            assert ask(other, x_api_key=KEY) == (403, None)
+
+
+@pytest.mark.parametrize("origin", ["*", "null", "app.example", "https://app.example/page"])
+def test_an_origin_that_names_no_one_page_is_refused(origin):
+    done = specstep("serve", "--model", "unread", "--port", 0, "--allowed-origin", origin)
+    assert done.status == 2 and "--allowed-origin" in done.err
 
 
 @pytest.mark.parametrize("key", ["", " ", "key\n", "a\nb"])

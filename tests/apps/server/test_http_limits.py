@@ -14,10 +14,22 @@ from specstep.apps.bench.engines.base import Work
 from specstep.apps.bench.engines.process import HOST
 from specstep.apps.bench.engines.server import events
 from specstep.apps.bench.suites.server_load import run_load
-from support.servers import CHAT, ENDLESS, HELLO, KEY, TEXT, wait_for
+from support.servers import CHAT, ENDLESS, HELLO, KEY, MESSAGES, RESPONSES, TEXT, wait_for
 
 MIB = 2**20
 LONG = "x" * (2**18 + 1)
+VALID = {
+    CHAT: {"messages": HELLO},
+    TEXT: {"prompt": "x"},
+    RESPONSES: {"input": "x"},
+    MESSAGES: {"messages": HELLO, "max_tokens": 2},
+    f"{MESSAGES}/count_tokens": {"messages": HELLO},
+    "/tokenize": {"messages": HELLO},
+    "/detokenize": {"tokens": [1]},
+}
+LIMIT_FIELDS = dict.fromkeys((CHAT, TEXT, MESSAGES), "max_tokens") | {
+    RESPONSES: "max_output_tokens"
+}
 
 
 @contextlib.contextmanager
@@ -90,6 +102,36 @@ def test_an_early_refusal_names_its_field_even_for_a_stream(server, param, value
     assert (status, answer["error"]["param"]) == (400, param)
 
 
+@pytest.mark.parametrize(
+    ("path", "fields", "cause"),
+    [
+        (CHAT, lambda: {"tools": [{}] * 513}, "at most 512 tools"),
+        (CHAT, lambda: {"chat_template_kwargs": {"a": [0] * MIB}}, "context limit"),
+        (RESPONSES, lambda: {"input": [{}] * 9000}, "at most 8192 items"),
+        (RESPONSES, lambda: {"input": [{"type": LONG}]}, "input[0]"),
+        (RESPONSES, lambda: {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, lambda: {"store": True}, "store"),
+        (MESSAGES, lambda: {"system": "x" * MIB}, "context limit"),
+        (MESSAGES, lambda: {"tools": [{"name": "f", "input_schema": {"a": LONG}}]}, "context"),
+        (
+            MESSAGES,
+            lambda: {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+            "image",
+        ),
+        ("/tokenize", lambda: {"messages": None, "prompt": LONG}, "the limit is 262144"),
+        ("/tokenize", lambda: {"messages": [{"role": "user", "content": LONG}]}, "262144"),
+        ("/detokenize", lambda: {"tokens": [1] * len(LONG)}, "the limit is 262144"),
+        ("/detokenize", lambda: {"tokens": [10**30]}, "out of range"),
+    ],
+)
+def test_so_is_one_on_the_other_routes(server, path, fields, cause):
+    body = VALID[path] | fields()
+    with capped(server):
+        status, answer = server.call(path, body)
+    assert status == 400 and cause in answer["error"]["message"]
+    assert len(answer["error"]["message"]) < 500
+
+
 def test_requests_at_the_limits_are_served(server):
     body = {"prompt": "x" * 2047, "max_tokens": 10**9, "stop": ["y" * 1024] * 64}
     status, answer = server.call(TEXT, body | {"ignore_eos": True})
@@ -156,6 +198,7 @@ def test_a_full_queue_answers_429_and_empties_when_its_clients_leave(server):
         with server.send(TEXT, {"prompt": "x"}) as connection:
             response = connection.getresponse()
             assert (response.status, response.headers["Retry-After"]) == (429, "1")
+        assert {server.call(path, body)[0] for path, body in VALID.items()} == {429}
         assert server.call("/health")[0] == 200
     assert server.becomes_idle()
     assert server.call(TEXT, {"prompt": "x"})[0] == 200
@@ -175,16 +218,27 @@ def test_a_client_may_leave_at_any_moment(server, streams):
     assert server.metrics()["generation_tokens_total"] - before < 25 * 500
 
 
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+@pytest.mark.parametrize("streams", [False, True])
+def test_so_may_one_of_another_protocol(server, path, streams):
+    before = server.metrics().get("generation_tokens_total", 0)
+    endless = {LIMIT_FIELDS[path]: 2000, "ignore_eos": True, "stream": streams}
+    with server.send(path, VALID[path] | endless):
+        wait_for(lambda: server.metrics()["num_requests_running"])
+    assert server.becomes_idle()
+    assert server.metrics()["generation_tokens_total"] - before < 2000
+
+
 def test_mixed_load_leaves_nothing_behind(server):
     result = run_load(server, 120, 16)
     assert result["outcomes"] == {"200": 108, "dropped": 12}
     assert result["pages_back"] and result["seeded"] > 10 and not result["seeded_differ"]
 
 
-@pytest.mark.parametrize("path", [CHAT, TEXT])
+@pytest.mark.parametrize("path", VALID)
 def test_bodies_made_from_the_openapi_description_get_no_5xx(server, path):
     operation = schemathesis.openapi.from_dict(server.call("/openapi.json")[1])[path]["POST"]
-    valid = {"messages": HELLO} if path == CHAT else {"prompt": "x"}
+    valid, limit = VALID[path], LIMIT_FIELDS.get(path)
     modes = (schemathesis.GenerationMode.POSITIVE, schemathesis.GenerationMode.NEGATIVE)
     statuses = set()
 
@@ -192,7 +246,7 @@ def test_bodies_made_from_the_openapi_description_get_no_5xx(server, path):
         hypothesis.strategies.one_of([operation.as_strategy(generation_mode=m) for m in modes])
     )
     @hypothesis.settings(
-        max_examples=25,
+        max_examples=25 if path in (CHAT, TEXT) else 3,
         deadline=None,
         derandomize=True,
         phases=[hypothesis.Phase.generate],
@@ -201,12 +255,12 @@ def test_bodies_made_from_the_openapi_description_get_no_5xx(server, path):
     def check(case):
         bodies = [case.body]
         if isinstance(case.body, dict):  # One bad field would hide the others.
-            bodies += [valid | {"max_tokens": 2, name: v} for name, v in case.body.items()]
+            bodies += [valid | {name: value} for name, value in case.body.items()]
         for body in bodies:
-            if isinstance(body, dict) and type(body.get("max_tokens")) is int:
-                body["max_tokens"] = min(body["max_tokens"], 2)
-            elif isinstance(body, dict) and body.get("max_tokens") is None:
-                body["max_tokens"] = 2
+            if limit and isinstance(body, dict) and type(body.get(limit)) is int:
+                body[limit] = 2 if body[limit] == -1 else min(body[limit], 2)
+            elif limit and isinstance(body, dict) and body.get(limit) is None:
+                body[limit] = 2
             status, answer = server.call(path, json.dumps(body, default=repr).encode())
             assert status < 500, (body, answer)
             statuses.add(status)

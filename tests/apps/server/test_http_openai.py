@@ -182,6 +182,10 @@ def test_harmless_defaults_are_accepted(server):
     ("path", "fields", "named"),
     [
         (CHAT, {"tools": [{"type": "function"}]}, "tools"),
+        (CHAT, {"tool_choice": "required"}, "no tools"),
+        (CHAT, {"messages": [{"role": "tool", "content": "x"}]}, "tool_call_id"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template"),
+        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
         (CHAT, {"temprature": 1}, "temprature"),
         (CHAT, {"temperature": -1}, "temperature"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),

@@ -13,6 +13,7 @@ from specstep.core.errors import RequestError
 # Digits pass unchanged through a template's filters, such as `trim`, `upper` and `tojson`.
 _QUOTE = f"{secrets.randbits(96):029d}"
 _ALIAS = f"{secrets.randbits(96):029d}"
+_MAX_CAUSE_CHARACTERS = 300  # It may quote the whole conversation.
 
 
 class ChatEncoder:
@@ -36,24 +37,32 @@ class ChatEncoder:
         """Says whether the tokenizer still has the template that this was made for."""
         return self._template == str(self._tokenizer.chat_template)
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
-        """Returns the text for `encode`, which ends where the assistant is to speak."""
-        if quoted := self._pattern(_strings(messages)):
-            messages = _quote(messages, re.compile(f"(?={quoted})"))
+    def quote(self, data: Any) -> Any:
+        """Marks the control tokens that any string within a caller's data spells, as text."""
+        quoted = self._pattern(_strings(data))
+        return _quote(data, re.compile(f"(?={quoted})")) if quoted else data
+
+    def apply(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
+        """Returns the text for `encode`, given quoted data for `apply_chat_template`."""
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
         except Exception as error:  # A template is a program, and raises what it likes.
-            raise RequestError(f"the chat template refused the conversation: {error}") from error
+            cause = " ".join(self.as_written(str(error))[:_MAX_CAUSE_CHARACTERS].split())
+            raise RequestError(f"the chat template refused the conversation: {cause}") from error
+
+    @staticmethod
+    def ends_with(text: str, marker: str) -> bool:
+        """Says whether what `apply` returned ends with a marker that is not quoted."""
+        text = text.rstrip()
+        return text.endswith(marker) and not text.endswith(_QUOTE + marker)
 
     @staticmethod
     def as_written(text: str) -> str:
-        """Takes the marks out of what `render` returned."""
+        """Takes the marks out of what `apply` returned."""
         return text.replace(_QUOTE, "")
 
     def encode(self, text: str) -> list[int]:
-        """Tokenises what `render` returned."""
+        """Tokenises what `apply` returned."""
         pattern = self._pattern(text)
         own = re.compile(f"(?<!{_QUOTE})(?:{pattern or '(?!)'})")
         if _QUOTE not in text:
