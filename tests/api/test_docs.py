@@ -3,7 +3,9 @@ import re
 import pytest
 
 from specstep import LLM, SamplingParams
+from support.families import save_model
 from support.manual import ROOT, run_examples
+from support.updates import logits
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -29,6 +31,12 @@ def test_the_tensorrt_llm_script_streams_what_it_generates(pair, capsys):
     assert output.generation_logits.argmax(1).tolist() == output.token_ids
     assert len(output.token_ids) == 32 and result.speculation.accepted
     assert capsys.readouterr().out.endswith(f"])\n{output.text}")
+
+
+def test_the_training_loop_ends_with_the_trainers_logits(pair, tmp_path):
+    names = run_examples("docs/rollouts.md", pair.target, pair.draft)
+    assert logits(names["llm"]) != logits(LLM(pair.draft))
+    assert logits(names["llm"]) == logits(LLM(save_model(names["policy"], tmp_path)))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

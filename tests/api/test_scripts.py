@@ -36,3 +36,11 @@ def test_the_embedded_loop_gives_the_greedy_text_of_the_executor(pair, run_scrip
     counts = re.findall(r"accepted (\d+) of (\d+)", out)
     assert [0 < int(accepted) < int(drafted) for accepted, drafted in counts] == [True, True]
     assert not re.search("specstep.executor|PyExecutor", (SCRIPTS / "embed_in_loop.py").read_text())
+
+
+def test_the_trainers_logprobs_match_after_updates_that_move_them(pair, run_script):
+    flags = ("--steps", 2, "--max-tokens", 6, "--learning-rate", 1e-3)
+    out = run_script("train_with_rollouts.py", "--model", pair.target, *flags)
+    gaps, moves = (re.findall(rf"{words} (\S+)", out) for words in ("trainer's by", "by up to"))
+    assert (len(gaps), len(moves)) == (3, 2) and " 0 of them drafts" not in out
+    assert 1000 * max(map(float, gaps)) < min(map(float, moves))

@@ -251,6 +251,14 @@ def test_pairs_off_the_native_path_give_plain_decodings_tokens(
     assert rows[1]["acceptance"] > 0 and hybrid["ratio"] > 0
 
 
+def test_an_update_is_timed_beside_a_load(bench, output):
+    result = bench("--suite", "rollouts", "--quick")
+    assert result.status == 0, result.err
+    [figures] = [record["value"] for record in saved(output, suite="rollouts")]
+    assert figures["ratio"] == figures["update_s"] / figures["load_s"]
+    assert figures["cache_mib"] == 0.125 and "share" in result.out
+
+
 def test_suites_without_a_model_are_measured_once(output, monkeypatch):
     monkeypatch.setattr(sampler, "VOCAB_SIZES", (300,))
     monkeypatch.setattr(sampler, "SHAPES", ("peaked",))
