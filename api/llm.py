@@ -326,16 +326,29 @@ class LLM:
         check_choice("draft", draft, (False, True))
         update_weights(self.engine, weights, "draft" if draft else "target")
 
-    def sleep(self) -> None:
+    def sleep(self, level: Literal[1, 2] = 1) -> None:
         """Frees the KV caches, and moves a GPU's weights to the host, until `wake_up`.
 
         Meanwhile running requests wait, new ones are refused, and `update_weights` works.
+
+        Args:
+            level: At 2 vLLM discards the weights. Here the host keeps them at either level.
         """
+        check_choice("level", level, (1, 2))
         self.engine.call(commands.sleep)
 
-    def wake_up(self) -> None:
-        """Ends a `sleep`, if there is one. Requests then give what they would have without it."""
-        self.engine.call(commands.wake_up)
+    def wake_up(self, tags: Sequence[Literal["weights", "kv_cache"]] | None = None) -> None:
+        """Ends a `sleep`, if there is one. Requests then give what they would have without it.
+
+        Args:
+            tags: As in vLLM, `["weights"]` brings back only those, and the sleep goes on.
+        """
+        if not (tags is None or isinstance(tags, list | tuple)):
+            raise bad_value("tags", tags, "a list")
+        for tag in tags or ():
+            check_choice("each of tags", tag, ("weights", "kv_cache"))
+        is_whole = not tags or "kv_cache" in tags
+        self.engine.call(commands.wake_up if is_whole else commands.wake_weights)
 
     def reset_prefix_cache(self) -> None:
         """Forgets every cached prefix. Running requests are computed again."""

@@ -27,6 +27,8 @@ _FIELDS = OtherArguments(
         "eagle_choices": ((), "a tree follows the draft's confidence; set max_total_draft_tokens"),
         "eagle3_model_arch": (("llama3",), "a head must have Llama's or Qwen's layers"),
         "use_mtp_vanilla": ((False,), "one MTP layer gives all the drafts of a step"),
+        "prompt_lookup_num_tokens": ((), "it is now called max_draft_len"),
+        "pytorch_weights_path": ((), "it is now called speculative_model"),
         "sa_config": ((), 'n-grams join a head only under draft_len="auto"'),
     },
 )

@@ -34,6 +34,8 @@ def gather_tensors(weights: Any) -> dict[str, Tensor]:
             raise RequestError(f"{name!r} is given twice")
         lasts = isinstance(weights, Collection) or isinstance(tensor, nn.Parameter)
         tensors[name] = tensor.detach() if lasts else tensor.detach().to("cpu", copy=True)
+    if not (tensors or isinstance(weights, Collection)):
+        raise RequestError("weights gave no tensors; an iterator can be read only once")
     return tensors
 
 

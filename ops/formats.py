@@ -228,6 +228,6 @@ def _round_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
         scale = overlap / levels.square_().sum(1, keepdim=True).clamp_min_(1)
         gain = scale * overlap  # By how much the squared error is below the squared weights.
         best, best_gain = torch.where(gain > best_gain, scale, best), gain.maximum(best_gain)
-    scales = best.half()
+    scales = (best + 0 * largest).half()  # A NaN or an infinity must not pass for zeros.
     levels = groups / scales.float().masked_fill_(scales == 0, torch.inf)
     return levels.round_().clamp_(-8, 7).add_(8).to(torch.uint8), scales

@@ -21,9 +21,11 @@ def draw(tables: Tables, title: str, path: Path) -> None:
     grid = figure.subplots(len(precisions), 2, squeeze=False)
     for (gains, speeds), (precision, rows) in zip(grid, precisions.items(), strict=True):
         drafts = group(rows, "draft")
+        names = [Path(draft).name for draft in drafts]
+        names = names if len(set(names)) == len(names) else list(drafts)
         for place, (draft, own) in enumerate(drafts.items()):
             places, colour = [row["concurrency"] for row in own], f"C{place - 1}"
-            stop, label = stops.get((precision, draft)), printable(Path(draft).name)
+            stop, label = stops.get((precision, draft)), printable(names[place])
             if (precision, draft) in stops:
                 label += f": no gain from {stop}" if stop else ""
                 shift = _APART ** (place - len(drafts) / 2)

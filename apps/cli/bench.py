@@ -16,7 +16,7 @@ from specstep.apps.bench.config import ENGINES, INT8, MODES, PRECISIONS, STORED,
 from specstep.apps.cli.bench_peers import LlamaFlags, OpenVinoFlags
 from specstep.apps.cli.bench_traffic import TrafficFlags
 from specstep.apps.cli.options import ModelFlags
-from specstep.apps.terminal import say, write
+from specstep.apps.terminal import printable, say, write
 from specstep.ranks.launch import launched_rank, launched_size
 
 _QUICK_LINES = 8
@@ -187,7 +187,7 @@ def _report(results: Any, suites: Collection[str], plot: Path | None, title: str
         from specstep.apps.bench import traffic_plot
 
         name, module = ("traffic", traffic_plot) if "traffic" in suites else ("decode", decode_plot)
-        module.draw(results.summary[name], title, plot)
+        module.draw(results.summary[name], printable(title), plot)
 
 
 def _suites(names: str, model: str | None, drafts: list[str]) -> dict[str, Any]:

@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from specstep.apps.files import input_format as formats
-from specstep.apps.files.line_options import find_misspelling, headings, is_option, warn_of_data
+from specstep.apps.files.line_options import find_misspelling, is_option, look_alikes, warn_of_data
 from specstep.apps.files.table import Row, read_cells, read_table
 from specstep.core.validation import check_choice
 
 _OWN_FIELDS = {"id", "prompt", "messages"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_UNICODE = "it is not valid UTF-8; name the file's encoding, as in --encoding cp1252"
+# Far below Python's limit, so that what has been read can also be written.
+_MAX_DEPTH = 100
 _TOO_MUCH = "its JSON is nested too deeply or has too long a number"
 # An array of objects or strings, or an object that is laid out over several lines.
 _DOCUMENT_START = re.compile(r'\s*(\[\s*[{"\]]|\{[ \t]*\n\s*")')
@@ -158,7 +160,7 @@ def _from_json(numbered: list[tuple[int, str]], is_batch: bool) -> list[InputLin
     if is_batch or votes > 0:
         first_lines: dict[str, int] = {}
         return [_as_batch_line(line, first_lines) for line in lines]
-    warn_of_data(headings({name for line in lines for name in line.fields}))
+    warn_of_data(look_alikes({name for line in lines for name in line.fields}))
     return [replace(line, error=line.error or _check_fields(line.fields)) for line in lines]
 
 
@@ -217,7 +219,17 @@ def _parse(line: str) -> tuple[dict[str, Any], str | None]:
         return {"prompt": fields}, None
     if not isinstance(fields, dict):
         return {}, "it must be a JSON object"
-    return fields, None
+    return ({}, _TOO_MUCH) if _is_too_deep(fields) else (fields, None)
+
+
+def _is_too_deep(fields: dict[str, Any]) -> bool:
+    level: list[Any] = [fields]
+    for _ in range(_MAX_DEPTH):
+        contents = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in contents for item in items if isinstance(item, dict | list)]
+        if not level:
+            return False
+    return True
 
 
 def _parse_float(text: str) -> float | str:

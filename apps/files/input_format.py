@@ -30,10 +30,11 @@ def guess_format(path: Path, lines: list[str]) -> str:
     has_object = any(re.match(r'\[?\s*\{\s*("|$)', line) for line in first_lines[:2])
     if has_object or _is_array(first_lines) or path.suffix.lower() in _JSON_SUFFIXES:
         return "jsonl"
-    if any("\0" in line for line in lines):
+    kind = _TABLE_SUFFIXES.get(path.suffix.lower())
+    if any("\0" in line for line in (first_lines[:1] if kind else lines)):
         raise ValueError(f"{path} is binary, not text; unpack it, or save it as CSV or JSON Lines")
     is_table = SEPARATOR_LINE.fullmatch(lines[0]) or _has_header(first_lines)
-    return _TABLE_SUFFIXES.get(path.suffix.lower(), "csv" if is_table else "text")
+    return kind or ("csv" if is_table else "text")
 
 
 def has_prompt(fields: dict[str, Any]) -> bool:

@@ -34,6 +34,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("no_repeat_ngram_size", "mirostat"), (0,)),
     **dict.fromkeys(("echo", "use_beam_search", "continue_final_message"), (False,)),
     "add_generation_prompt": (True,),
+    **dict.fromkeys(("return_generation_logits", "return_context_logits"), (False,)),
     **dict.fromkeys(("chat_template_kwargs", "extra_body", "generation_config"), ({},)),
     **dict.fromkeys(("chat_template", "guided_grammar", "bad_words_ids", "do_sample"), ()),
     "add_special_tokens": (),
@@ -44,6 +45,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 RANDOM_SEED = -1  # As in llama.cpp.
 _SOURCES = {"prompt", "messages"}
+_SYSTEM_PROMPT = re.compile(r"\s*system([ _]?(prompt|message))?\s*", re.IGNORECASE)
 _SHORT_NAME = 4
 _NEAR = 0.85
 
@@ -100,11 +102,14 @@ def warn_of_data(names: Iterable[str]) -> None:
             warnings.warn(message, stacklevel=2)
         elif name in _UNSUPPORTED:
             warnings.warn(f"{name!r} is kept as data, and has no effect", stacklevel=2)
+        elif _SYSTEM_PROMPT.fullmatch(name):
+            message = f'{name!r} is kept as data; a system prompt goes in a JSON line\'s "messages"'
+            warnings.warn(message, stacklevel=2)
 
 
-def headings(names: Iterable[str]) -> list[str]:
-    """Lists the names that are an option's only but for their capitals, and so are data."""
-    return sorted(filter(_is_heading, names))
+def look_alikes(names: Iterable[str]) -> list[str]:
+    """Lists the fields that are data, but named like a system prompt or a capitalised option."""
+    return sorted(name for name in names if _is_heading(name) or _SYSTEM_PROMPT.fullmatch(name))
 
 
 def _is_heading(name: str) -> bool:

@@ -70,6 +70,8 @@ def read_cells(cells: dict[str, str]) -> dict[str, Any]:
     fields: dict[str, Any] = {"prompt": cells["prompt"]}
     if not cells["prompt"].strip():
         raise ValueError("its prompt is empty")
+    if "\0" in cells["prompt"]:
+        raise ValueError("its prompt has a NUL character, as a damaged file does")
     given = ((name, text) for name, text in cells.items() if name in HONOURED and text.strip())
     return fields | {name: _read_option(name, text) for name, text in given}
 

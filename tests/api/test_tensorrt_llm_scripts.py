@@ -29,6 +29,7 @@ PROMPTS = ["one two one two one", "The sea"]
 # What the advanced quick start passes when it is given no flags.
 RUNTIME = {
     "backend": "pytorch",
+    "dtype": "float16",
     "disable_overlap_scheduler": False,
     "kv_cache_config": KvCacheConfig(free_gpu_memory_fraction=0.9, dtype="auto"),
     "attn_backend": "TRTLLM",
@@ -84,7 +85,7 @@ def test_the_quick_start_gives_plain_decodings_tokens_and_logits(algorithm, pair
     model, config = script(algorithm, pair, tmp_path)
     with LLM(model=model, speculative_config=config, **RUNTIME) as llm:
         results = llm.generate(PROMPTS, SamplingParams(**SAMPLING), use_tqdm=False)
-    with LLM(model, draft_len=0) as llm:
+    with LLM(model, draft_len=0, dtype="float16") as llm:
         plain = llm.generate(PROMPTS, SamplingParams(max_tokens=12, return_generation_logits=True))
     assert visible(results) == visible(plain)
     for ours, theirs in zip(results, plain, strict=True):
@@ -197,6 +198,7 @@ def their_cache(**fields):
         (KvCacheConfig, "dtype", "fp8"),
         (their_cache, "max_attention_window", [64]),
         (CudaGraphConfig, "batch_sizes", [0]),
+        (NGramDecodingConfig, "prompt_lookup_num_tokens", 3),
         (SamplingParams, "best_of", 2),
         (SamplingParams, "use_beam_search", True),
         (SamplingParams, "embedding_bias", torch.zeros(4)),

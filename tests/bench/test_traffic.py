@@ -9,6 +9,7 @@ from specstep.apps.bench.config import PLAIN
 from specstep.apps.bench.suites.decode import SPECULATIVE
 from specstep.apps.bench.suites.traffic import lines_of_turn
 from specstep.apps.bench.suites.traffic_tables import LIMITS, SPEED_UPS, spread, summarize
+from specstep.apps.bench.traffic_plot import draw
 from specstep.executor.engine import Engine
 from support.cli import json_lines, specstep
 from support.manual import run_commands
@@ -133,3 +134,12 @@ def test_the_manuals_example_gives_a_table_and_a_plot(pair, tmp_path, monkeypatc
     run = run_commands("docs/own-traffic.md", "Before you deploy", pair.target, pair.draft)
     assert LIMITS in run.out and len(timings("traffic.json")) == 3 * 3 * 4
     assert "plain decoding" in Path("traffic.svg").read_text()
+
+
+def test_the_plot_tells_apart_drafts_in_folders_of_one_name(tmp_path):
+    drafts = [f"{run}$/last\x1b$" for run in "ab"]
+    value = {"new_tokens": 100, "decode_seconds": 1}
+    labels = {"precision": "stored", "case": "1 at once", "turn": 0, "value": value}
+    engines = [PLAIN, *(SPECULATIVE + draft for draft in drafts)]
+    draw(summarize([labels | {"engine": each} for each in engines]), "", tmp_path / "a.svg")
+    assert all(rf"{run}$/last\x1b$" in (tmp_path / "a.svg").read_text() for run in "ab")

@@ -38,7 +38,10 @@ def test_sleep_gives_the_caches_memory_back(pair):
     llm.generate([[i] * 250 for i in range(16)], SamplingParams(max_tokens=4, ignore_eos=True))
     expected, full = visible(llm.generate(PROMPT, PARAMS)), resident_bytes(caches)
     assert full > 0.8 * sum(tensor.nbytes for tensor in caches)
-    llm.sleep(), llm.sleep()
+    for call, value in ((llm.sleep, 3), (llm.wake_up, "weights"), (llm.wake_up, ["cache"])):
+        with pytest.raises(ValueError, match=r"(level|tags) must be"):
+            call(value)
+    llm.sleep(), llm.sleep(), llm.wake_up(["weights"])
     assert resident_bytes(caches) < 0.05 * full
     with pytest.raises(SpecstepError, match="asleep; call wake_up"):
         llm.generate("a")
@@ -104,9 +107,13 @@ def check_a_round_of_training(target, draft, tmp_path, device, backend):
     assert (logits(llm), draft_logits(llm)) == before
     assert getattr(engines(llm)[0], "layout_version", 0) > version
 
+    llm.sleep(level=2)
+    llm.wake_up(tags=["weights"])
+    assert all(t.untyped_storage().nbytes() for t in engines(llm)[0].weight_table.memory())
+    assert not any(t.untyped_storage().nbytes() for t in engines(llm)[0].cache_tensors)
     llm.sleep()
     llm.update_weights(new)
-    llm.wake_up()
+    llm.wake_up(tags=["kv_cache"])
     fresh = LLM(saved_with(target, tmp_path / "new", new), **options)
     assert (logits(llm), draft_logits(llm)) == (logits(fresh), draft_logits(fresh))
 

@@ -7,6 +7,7 @@ from specstep import LLM, SamplingParams, SpecstepError
 from specstep.ops.repacking import Repacker
 from support.checkpoints import tiny_checkpoint
 from support.families import save_model, tiny_model
+from support.gguf_files import write_gguf
 from support.heads import HEADS
 from support.mtp import mtp_model
 from support.pairs import engines, is_idle
@@ -61,11 +62,31 @@ def test_a_trainers_parameters_are_taken_by_their_names(tmp_path, family):
     assert logits(llm) == expected
 
 
-def test_a_checkpoint_that_was_stored_quantised_is_refused(pair):
-    llm = load(pair.target)
-    engines(llm)[0].stored_format = "GPTQ"
-    with pytest.raises(ValueError, match=r"stored quantised \(GPTQ\)"):
-        llm.update_weights({})
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_a_gguf_file_takes_updates_unless_it_is_quantised(pair, tmp_path, backend):
+    plain, rounded = (write_gguf(pair.target, tmp_path / f"{k}.gguf", k) for k in ("F32", "Q8_0"))
+    new = stored(pair.draft)
+    llm = load(plain, draft=rounded, draft_len=2, backend=backend)
+    with pytest.raises(ValueError, match=r"the draft was stored quantised \(GGUF Q8_0\)"):
+        llm.update_weights(new, draft=True)
+    with pytest.raises(ValueError, match="the target was stored quantised"):
+        load(rounded, backend=backend).update_weights(new)
+    llm.update_weights(new)
+    fresh = load(write_gguf(pair.draft, tmp_path / "new.gguf"), backend=backend)
+    assert logits(llm, 1) == logits(fresh, 1)
+
+
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_dtype_decides_how_much_of_a_trainers_float32_is_kept(tmp_path, backend):
+    model = tiny_checkpoint(tmp_path / "old", dtype=torch.bfloat16)
+    new = trained({name: tensor.float() for name, tensor in stored(model).items()})
+    folder, results = saved_with(model, tmp_path / "new", new), []
+    for dtype in ("float32", "float16"):
+        llm = load(model, dtype=dtype, backend=backend)
+        llm.update_weights(new)
+        results.append(logits(llm))
+        assert results[-1] == logits(load(folder, dtype=dtype, backend=backend))
+    assert results[0] != results[1]
 
 
 def test_a_model_object_is_left_as_it_is():
@@ -123,9 +144,22 @@ def test_a_refused_update_changes_nothing(pair):
     for weights in (None, "folder", [new[UP]], [(UP, new[UP])] * 2):
         with pytest.raises(ValueError, match=r"weights must be|given twice"):
             llm.update_weights(weights)
+    with pytest.raises(ValueError, match="can be read only once"):
+        llm.update_weights(iter([]))
     with pytest.raises(ValueError, match="needs a draft model"):
         llm.update_weights(new, draft=True)
     llm.update_weights({f"{LAYER}self_attn.rotary_emb.inv_freq": torch.ones(8)})
+    assert logits(llm) == before
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_rounding_does_not_hide_a_trainer_that_has_diverged(pair, quantization):
+    llm, good = load(pair.target, quantization=quantization), stored(pair.target)[UP]
+    before = logits(llm)
+    for value in (torch.nan, torch.inf):
+        llm.update_weights({UP: good.clone().put_(torch.tensor(5), torch.tensor(value))})
+        assert "NaN" in llm.generate("a", SamplingParams(max_tokens=1))[0].outputs[0].error
+    llm.update_weights({UP: good})
     assert logits(llm) == before
 
 

@@ -1,14 +1,17 @@
 """What a trainer pays between rollouts: a weight update against a load, and sleep."""
 
+import statistics
+import time
 from functools import partial
 from typing import Any
 
 import psutil
+from torch import Tensor
 
 from specstep import LLM, SamplingParams
 from specstep.apps.bench.figures import Record
 from specstep.apps.bench.run import Run
-from specstep.apps.bench.turns import medians, seconds
+from specstep.apps.bench.turns import seconds
 
 _CACHE_TOKENS = 256
 _NO_DRAFT = dict.fromkeys(("draft", "draft_revision", "draft_layers", "max_total_draft_tokens"))
@@ -24,24 +27,21 @@ def measure(run: Run) -> None:
 
 
 def _figures(arguments: dict[str, Any], turns: int) -> Record:
-    def load() -> float:
-        loaded: list[LLM] = []
-        taken = seconds(lambda: loaded.append(LLM(**arguments)))
-        loaded[0].shutdown()
-        return taken
-
-    with LLM(**arguments) as llm:
-        # In memory, as a trainer holds them.
-        weights = {name: tensor.clone() for name, tensor in llm.engine.checkpoint.weights.items()}
-        sides = {
-            "load_s": load,
-            "update_s": partial(seconds, lambda: llm.update_weights(weights)),
-            "update_from_iterator_s": partial(
-                seconds, lambda: llm.update_weights(iter(weights.items()))
-            ),
-        }
-        times = medians(sides, turns)
-        return times | {"ratio": times["update_s"] / times["load_s"]} | _sleep(llm)
+    """Each turn loads the model and then updates it, so that only one copy is ever loaded."""
+    weights: dict[str, Tensor] = {}
+    taken = []
+    for _ in range(turns):
+        start = time.perf_counter()
+        with LLM(**arguments) as llm:
+            figures = {"load_s": time.perf_counter() - start}
+            stored = llm.engine.checkpoint.weights
+            # In memory, as a trainer holds them.
+            weights = weights or {name: tensor.clone() for name, tensor in stored.items()}
+            figures["update_s"] = seconds(partial(llm.update_weights, weights))
+            taken.append(figures | _sleep(llm))
+        del llm, stored
+    medians = {name: statistics.median(each[name] for each in taken) for name in taken[0]}
+    return medians | {"ratio": medians["update_s"] / medians["load_s"]}
 
 
 def _sleep(llm: LLM) -> Record:

@@ -295,3 +295,16 @@ def test_the_format_can_be_named_and_a_lines_own_fault_stays_its_own():
     lines = read('["a"]\n{"prompt": "a"},\n{"custom_id": "1", "body": {}}\n{"prompt": "b"}')
     causes = ["JSON object", "trailing comma", "batch format", "None"]
     assert all(cause in str(line.error) for cause, line in zip(causes, lines, strict=True))
+
+
+@pytest.mark.parametrize("start", ['"prompt": "a"', '"custom_id": "%d", "url": "/", "body": {}'])
+def test_a_line_too_deep_to_write_again_fails_alone(start):
+    depths = [90, *range(800, 1001)]
+    text = "\n".join(f'{{{start.replace("%d", str(n))}, "x": {"[" * n}{"]" * n}}}' for n in depths)
+    first, *others = read(text)
+    assert first.error is None and all("nested too deeply" in line.error for line in others)
+
+
+def test_a_line_cannot_ask_for_logits_in_vain():
+    [line] = read('{"prompt": "a", "return_generation_logits": true}')
+    assert line.options and not line.metadata

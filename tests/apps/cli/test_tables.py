@@ -116,3 +116,16 @@ def test_the_manuals_table_runs_and_resumes_once_it_is_saved_another_way(
     flags = ("--model", pair.target, "--input", source, "--output", output, "--resume")
     assert "Resuming: 2 of 2" in specstep("generate", *flags).err
     assert json_lines(output.read_text()) == records
+
+
+def test_a_damaged_row_fails_alone():
+    bad, good = read("id,prompt\n1,Wh\0\0\n2,Why?\n")
+    assert "NUL" in bad.error and good.error is None
+    with pytest.raises(ValueError, match="binary"):
+        read(b"PK\3\4\x14\0\nprompt\n")
+
+
+def test_a_system_prompt_does_not_pass_for_data_in_silence():
+    for text in ("prompt,System Prompt\nWhy?,Be brief.", '{"prompt": "a", "system": "Be brief."}'):
+        with pytest.warns(UserWarning, match="a system prompt goes in"):
+            read(text, "-")
