@@ -34,7 +34,9 @@ def _figures(arguments: dict[str, Any], turns: int) -> Record:
         start = time.perf_counter()
         with LLM(**arguments) as llm:
             figures = {"load_s": time.perf_counter() - start}
-            stored = llm.engine.checkpoint.weights
+            if stored_format := llm.engine.checkpoint.stored_format:
+                return {"not updated, since it is stored as": stored_format}
+            stored: Any = llm.engine.checkpoint.weights
             # In memory, as a trainer holds them.
             weights = weights or {name: tensor.clone() for name, tensor in stored.items()}
             figures["update_s"] = seconds(partial(llm.update_weights, weights))
