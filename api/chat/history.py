@@ -87,13 +87,15 @@ def with_calls_as_text(messages: list[Message], form: CallFormat) -> list[Messag
 
 
 def with_instruction(
-    messages: list[Message], tools: list[dict[str, Any]], form: CallFormat
+    messages: list[Message], tools: list[dict[str, Any]], form: CallFormat, takes_system: bool
 ) -> list[Message]:
-    """Lists the tools in the system message, for a template that would not."""
+    """Lists the tools in the system message or else the first, for a template that would not."""
     listed = json.dumps(tools, ensure_ascii=False)
     text = _INSTRUCTION.format(tools=listed, example=form.write([_EXAMPLE]))
     if messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+    if not takes_system:
+        return [messages[0] | {"content": f"{text}\n\n{messages[0]['content']}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from specstep.chat import history
@@ -27,6 +27,7 @@ class ChatTemplate:
 
     Attributes:
         encoder: Tokenises what `render` returns.
+        parsers: The formats that the caller has named.
         source: The template that is used with tools.
         call_format: How the model writes calls, if that is known.
         reasoning: How it writes its reasoning, if it does.
@@ -39,7 +40,7 @@ class ChatTemplate:
         self._has_several = isinstance(source, dict)
         if self._has_several:
             source = source.get("tool_use") or source.get("default") or ""
-        self.source = source
+        self.source, self.parsers = source, parsers
         added = tokenizer.added_tokens_decoder
         names = {token.content for token in added.values()}
         self.call_format = parsers.call_format(source, names)
@@ -80,7 +81,8 @@ class ChatTemplate:
         if uses_tools and not self._shows_calls:
             messages = history.with_calls_as_text(messages, form)
         if tools and not self._lists_tools:
-            messages, tools = history.with_instruction(messages, tools, form), []
+            messages = history.with_instruction(messages, tools, form, self._takes_system)
+            tools = []
         # Of several templates, a list chooses the one for tools, even an empty list.
         has_list = tools or (uses_tools and self._has_several)
         return self.encoder.apply(
@@ -114,6 +116,15 @@ class ChatTemplate:
             return Parser(reply, markers, options.functions, form, reasoning, is_reasoning)
 
         return guide, ChatReader(options, markers, make_parser, written)
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        """Gemma 2's template and Mistral's first ones refuse that role."""
+        try:
+            self.encoder.apply([{"role": role, "content": "a"} for role in ("system", "user")])
+        except RequestError:
+            return False
+        return True
 
     def _call_format(self, options: ChatOptions, has_guide: bool) -> CallFormat | None:
         if not options.functions:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from specstep.apps.cli.options import ModelFlags, SamplingFlags
+from specstep.apps.cli.options import ModelFlags, ProtocolFlags, SamplingFlags
 from specstep.apps.files.input_file import InputLine
 from specstep.apps.lines.order import Order
 from specstep.apps.lines.requests import LineRequests
@@ -32,7 +32,9 @@ _UNORDERED = ("stop", "stop_token_ids", "allowed_token_ids", "bad_words")
 _NOTES = ("version", "model_name", "max_seq_len", "length")
 _DIGESTS = ("tokenizer", "chat_template", "draft", "adapter")
 _FLAGS = {
-    field.name for group in (ModelFlags, SamplingFlags) for field in dataclasses.fields(group)
+    field.name
+    for group in (ModelFlags, ProtocolFlags, SamplingFlags)
+    for field in dataclasses.fields(group)
 }
 
 
@@ -95,6 +97,10 @@ class AnswerSettings:
             settings["chat_template"] = self._chat_template
         elif line.is_text and (text := line.fields["prompt"]) != line.message:
             settings["spaces"] = _shorten(text.split(line.message))
+        if is_chat and line.is_batch:
+            parsers = self._llm.chat_jobs.template.parsers
+            named = {"tool_call_parser": parsers.calls, "reasoning_parser": parsers.reasoning}
+            settings |= {name: value for name, value in named.items() if value != "auto"}
         if not params.ignore_eos:
             settings["eos_token_ids"] = sorted(self._llm.engine.checkpoint.eos_token_ids)
         if "seed" in settings:

@@ -10,6 +10,7 @@ from typer import Argument, BadParameter, Exit, Option
 
 from specstep.apps.cli.options import (
     ModelFlags,
+    ProtocolFlags,
     SamplingFlags,
     read_sampling_flags,
     sampling_fields,
@@ -38,6 +39,7 @@ def generate(
     output_path: Annotated[Path | None, Option("--output", help="Where results go.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with an existing output.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing one.")] = False,
+    protocol: ProtocolFlags,
 ) -> None:
     """Answers a prompt, or a file of them."""
     for is_wrong, message in (
@@ -57,6 +59,7 @@ def generate(
     if prompt is not None:
         from specstep.apps.cli.run_prompt import run_prompt
 
+        protocol.refuse()
         if not as_json and (params.logprobs, params.prompt_logprobs) != (None, None):
             say("warning: logprobs are shown only with --json")
         with models.load() as llm:
@@ -79,13 +82,17 @@ def generate(
     lines = read_input(input_path, input_format, encoding, data)
     flags = sampling_fields(sampling)
     check_batch(lines, flags, chat, models.model)
+    if not lines[0].is_batch:
+        protocol.refuse()
     with ExitStack() as stack:
         output = None
         if output_path:
             output = OutputFile(output_path, lines, resume=resume, overwrite=overwrite)
             stack.enter_context(closing(output))
-        llm = stack.enter_context(models.load())
-        requests = LineRequests(llm, flags, uses_chat(llm, chat), models.random_seed)
+        llm = stack.enter_context(models.load(**protocol.parsers))
+        requests = LineRequests(
+            llm, flags, uses_chat(llm, chat), models.random_seed, protocol.generation_config
+        )
         if output:
             num_failed = save_results(requests, lines, output, models)
         else:

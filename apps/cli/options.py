@@ -81,6 +81,36 @@ class ModelFlags:
             return LLM(**arguments, **others, progress=update)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProtocolFlags:
+    """How the server's bodies are answered, over HTTP or from a batch file."""
+
+    generation_config: Annotated[
+        str, Option(help="A body's sampling defaults: auto for the model's own, or openai.")
+    ] = "auto"
+    tool_call_parser: Annotated[
+        str, Option(help="The format of calls: auto, hermes, llama3_json, mistral or smollm2.")
+    ] = "auto"
+    reasoning_parser: Annotated[
+        str, Option(help="The markers of reasoning: auto, none, think or mistral.")
+    ] = "auto"
+
+    def __post_init__(self) -> None:
+        if self.generation_config not in ("auto", "openai"):
+            raise BadParameter("it must be auto or openai", param_hint="--generation-config")
+
+    @property
+    def parsers(self) -> dict[str, str]:
+        """Those that are `LLM`'s arguments."""
+        return {name: value for name, value in vars(self).items() if name.endswith("_parser")}
+
+    def refuse(self) -> None:
+        """Raises for any that is set, in a run that has no use for it."""
+        for name in (name for name, value in vars(self).items() if value != "auto"):
+            hint = "--" + name.replace("_", "-")
+            raise BadParameter("it applies only to an OpenAI batch file", param_hint=hint)
+
+
 def _flag(name: str, option: Declared) -> tuple[str, Any, Any]:
     """Makes a field of a sampling option. A value with a structure is given as JSON."""
     kind: Any = option.kind if option.kind in (bool, int, float) else str

@@ -12,7 +12,7 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
-from specstep.apps.cli.options import ModelFlags
+from specstep.apps.cli.options import ModelFlags, ProtocolFlags
 from specstep.apps.server import KEY_VARIABLE
 from specstep.apps.terminal import printable, say
 from specstep.ranks.launch import launched_rank, launched_size
@@ -39,13 +39,7 @@ def serve(
     served_model_name: Annotated[
         str | None, Option(help="The name that clients use; by default --model's value.")
     ] = None,
-    generation_config: Annotated[
-        str, Option(help="The sampling defaults: auto for the model's own, or openai.")
-    ] = "auto",
-    tool_call_parser: Annotated[
-        str, Option(help="auto, hermes, llama3_json, mistral or smollm2.")
-    ] = "auto",
-    reasoning_parser: Annotated[str, Option(help="auto, none, think or mistral.")] = "auto",
+    protocol: ProtocolFlags,
     max_queue: Annotated[int, Option(min=0, help="Choices that may wait for the batch.")] = 1024,
     max_body_bytes: Annotated[int, Option(min=1, help="The largest request.")] = 8 * 2**20,
     client_timeout: Annotated[
@@ -68,8 +62,6 @@ def serve(
         raise BadParameter(message, param_hint=f"--api-key or {KEY_VARIABLE}")
     allowed_hosts = frozenset(map(_host_name, allowed_host or ()))
     allowed_origins = frozenset(map(_origin, allowed_origin or ()))
-    if generation_config not in ("auto", "openai"):
-        raise BadParameter("it must be auto or openai", param_hint="--generation-config")
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise ValueError('the server needs its extra: pip install "specstep[serve]"')
     if launched_rank():
@@ -79,8 +71,7 @@ def serve(
     with contextlib.ExitStack() as stack:
         # A port in use is best found before loading, but other ranks only hear of a later failure.
         listener = stack.enter_context(_bind(host, port)) if launched_size() == 1 else None
-        parsers = {"tool_call_parser": tool_call_parser, "reasoning_parser": reasoning_parser}
-        llm = stack.enter_context(models.load(**parsers))
+        llm = stack.enter_context(models.load(**protocol.parsers))
         listener = listener or stack.enter_context(_bind(host, port))
 
         from specstep.apps.server import run
@@ -102,7 +93,7 @@ def serve(
             allowed_hosts=allowed_hosts,
             allowed_origins=allowed_origins,
         )
-        service = Service(llm, name, bounds, generation_config)
+        service = Service(llm, name, bounds, protocol.generation_config)
         if service.defaults:
             values = ", ".join(f"{option}={value}" for option, value in service.defaults.items())
             say(f"Defaults from generation_config.json: {values}")

@@ -32,15 +32,22 @@ class LineRequests:
         flags: The options that a line does not set, as JSON.
         chat: Whether text is sent as a user's message.
         random_seed: Seeds the lines that have no seed.
+        generation_config: For a batch file, as the server takes it.
 
     Attributes:
         model_name: Results are passed on, so it holds no whole path.
     """
 
     def __init__(
-        self, llm: LLM, flags: Mapping[str, Any], chat: bool, random_seed: int | None
+        self,
+        llm: LLM,
+        flags: Mapping[str, Any],
+        chat: bool,
+        random_seed: int | None,
+        generation_config: str = "auto",
     ) -> None:
         self.llm, self._flags, self._chat, self._random_seed = llm, flags, chat, random_seed
+        self._generation_config = generation_config
         self._defaults = params_from_json(SamplingParams(), flags)
         checkpoint = llm.engine.checkpoint
         place = Path(checkpoint.files.gguf or checkpoint.files.folder.resolve())
@@ -116,7 +123,7 @@ class LineRequests:
     def _server(self) -> "BatchServer":
         from specstep.apps.lines.batch import BatchServer
 
-        return BatchServer(self.llm, self.model_name, self._flags)
+        return BatchServer(self.llm, self.model_name, self._flags, self._generation_config)
 
 
 def check_batch(

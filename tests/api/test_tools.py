@@ -12,7 +12,6 @@ from specstep.chat import ChatOptions
 from specstep.executor.identity import identify
 from support.chats import CLOCK, FAMILIES, QUESTION, TOOLS, WEATHER, chat_checkpoint, parsed
 from support.checkpoints import EOS, EOS_ID
-from support.manual import run_examples
 
 pytest.importorskip("llguidance")
 
@@ -304,6 +303,14 @@ def test_the_next_turn_shows_calls_and_results_as_text(load, name):
     assert encode(EOS).count(EOS_ID) == encode("").count(EOS_ID)
 
 
+def test_a_template_without_a_system_role_is_shown_the_tools_too(load, monkeypatch):
+    tokenizer = load("smollm2").tokenizer
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    monkeypatch.setattr(tokenizer, "chat_template", refusal + tokenizer.chat_template)
+    text = tokenizer.decode(load("smollm2").encode_chat(QUESTION, tools=TOOLS))
+    assert text.startswith("<|start|>user") and text.index("weather_clock") < text.index("Rain?")
+
+
 def test_a_last_message_is_continued(load):
     llm, begun = load("qwen3"), [*QUESTION, {"role": "assistant", "content": "It is "}]
     [result] = llm.chat(begun, SamplingParams(max_tokens=1), continue_final_message=True)
@@ -344,9 +351,3 @@ def _bad_schema(schema):
 def test_bad_options_are_refused_by_name(load, options, cause):
     with pytest.raises(ValueError, match=cause):
         load("qwen3").chat(QUESTION, **options)
-
-
-def test_the_manuals_example_runs(pair):
-    names = run_examples("docs/agents.md", pair.target, pair.draft, slice(1))
-    assert [message["role"] for message in names["messages"]] == ["user", "assistant", "tool"]
-    assert names["messages"][2]["content"].endswith(("Oslo", "Lima")) and names["answer"].token_ids

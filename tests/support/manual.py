@@ -9,11 +9,13 @@ from support.cli import specstep
 ROOT = Path(__file__).parents[2]
 
 
-def run_examples(page, target, draft, blocks=slice(None)):
-    """Returns the names that a page's Python blocks define."""
+def run_examples(page, target, draft, blocks=slice(None), changes=()):
+    """Returns the names that a page's Python blocks define. A change is `(old, new)`."""
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[blocks])
     for size, folder in (("1.7B", target), ("135M", draft)):
         code = code.replace(f"HuggingFaceTB/SmolLM2-{size}-Instruct", str(folder))
+    for old, new in changes:
+        code = code.replace(old, new)
     names = {}
     exec(code, names)
     return names

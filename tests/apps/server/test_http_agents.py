@@ -18,6 +18,7 @@ from specstep.apps.bench.engines.process import HOST
 from specstep.apps.bench.engines.server import events
 from support.chats import FAMILIES, QUESTION, TOOLS, chat_checkpoint
 from support.checkpoints import EOS_ID
+from support.manual import run_examples
 from support.servers import (
     CHAT,
     KEY,
@@ -250,6 +251,20 @@ def test_the_models_generation_config_gives_the_defaults(here, llm, model):
         SamplingParams(temperature=1, top_k=-1, max_tokens=500),
         SamplingParams(temperature=1),
     ]
+
+
+def test_no_page_may_call_it_by_default(here):
+    answer = here.get("/v1/models", headers={"origin": "http://localhost:3000"})
+    assert answer.status_code == 403 and "access-control-allow-origin" not in answer.headers
+
+
+def test_the_manuals_examples_run(here, model, pair, monkeypatch):
+    monkeypatch.setenv("no_proxy", HOST)
+    model.says = f'<tool_call>\n{{"name": "weather", "arguments": {CITY}}}\n</tool_call>'
+    changes = [(":8000", f":{here.port}"), ("unused", KEY), ('"smol"', '"tiny"')]
+    names = run_examples("docs/agents.md", pair.target, pair.draft, changes=changes)
+    names["client"].close()
+    assert names["answer"].token_ids and "tool\n12 degrees and rain in Oslo" in model.prompts[-1]
 
 
 def test_a_long_chat_is_truncated_on_request(here):

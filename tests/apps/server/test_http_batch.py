@@ -2,15 +2,18 @@
 
 import importlib.util
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
+from support.chats import CLOCK
 from support.cli import json_lines, specstep
 from support.manual import run_commands
-from support.servers import CHAT, HELLO, TEXT
+from support.servers import CHAT, HELLO, RESPONSES, TEXT
 
 
 def line(custom_id, url=CHAT, **body):
@@ -71,6 +74,34 @@ def test_a_body_means_what_it_means_to_the_server(batch, server):
         else:
             assert response["body"]["error"]["param"] == body["error"]["param"]
     assert [record["error"] is None for record in run.records] == [True] * 3 + [False] * 4
+
+
+def test_a_line_may_call_tools_in_either_protocol(batch):
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
+    options["logit_bias"] = {str(ord("}")): 100}
+    function = {"type": "function", **CLOCK["function"]}
+    lines = [
+        line("chat", messages=HELLO, tools=[CLOCK], **options),
+        line("response", RESPONSES, input=HELLO, tools=[function], **options),
+    ]
+    run = batch(lines, "--max-tokens", 99, "--tool-call-parser", "mistral")
+    chat, response = (record["response"]["body"] for record in run.records)
+    [choice], response = ChatCompletion.model_validate(chat).choices, Response(**response)
+    [call], [item] = choice.message.tool_calls, response.output
+    assert (choice.finish_reason, response.max_output_tokens) == ("tool_calls", 99)
+    assert (call.id, call.function.name) == (item.call_id, item.name)
+    assert '--tool-call-parser was "mistral"' in batch(lines, "--max-tokens", 99).err
+    assert "only to an OpenAI batch" in batch(["Hello"], "--reasoning-parser", "none").err
+
+
+def test_the_models_defaults_apply_unless_the_flag_restores_openais(batch, pair, tmp_path):
+    folder = shutil.copytree(pair.target, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"temperature": 0.5}')
+    lines = [line("a", RESPONSES, input="a", max_output_tokens=1)]
+    for source, temperature in (("auto", 0.5), ("openai", 1)):
+        batch.output.unlink(missing_ok=True)
+        [record] = batch(lines, "--model", folder, "--generation-config", source).records
+        assert record["response"]["body"]["temperature"] == temperature
 
 
 def test_a_bad_line_fails_alone(batch):
