@@ -8,6 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from specstep.models.engine import DENSE, Sparsity
+
 # The curve's logarithm is corrected at two knots for each doubling of the rows.
 _KNOTS_PER_DOUBLING = 2
 _KNOTS = np.arange(28)
@@ -30,6 +32,7 @@ class Curve:
     seconds: float
     free_rows: float
     log_errors: list[float]
+    sparsity: Sparsity
 
     def __call__(self, rows: int) -> float:
         """Returns the seconds that a pass of this many rows is expected to take."""
@@ -37,8 +40,12 @@ class Curve:
             return 0.0
         knot, share = _place(rows)
         below, above = self.log_errors[knot : knot + 2]
-        roofline = self.seconds * (1 + (rows / self.free_rows) ** 3) ** (1 / 3)
-        return roofline * math.exp(below + share * (above - below))
+        arithmetic, (in_experts, chance) = rows / self.free_rows, self.sparsity
+        roofline = math.cbrt(1 + arithmetic**3)
+        if in_experts:  # Only those that some row chooses are read, so early rows cost the most.
+            woken = 1 - (1 - chance) ** rows
+            roofline += in_experts * (math.cbrt(woken**3 + (chance * arithmetic) ** 3) - roofline)
+        return self.seconds * roofline * math.exp(below + share * (above - below))
 
 
 class PassCost:
@@ -49,13 +56,14 @@ class PassCost:
     the whole curve, and a slow one counts for less than a fast one.
 
     Args:
-        seconds: A guess at a pass of one row.
+        seconds: A guess at the time to read all the weights, which a dense model's one row takes.
         free_rows: A guess at how many rows it takes for arithmetic to cost as much as reading
             the weights.
+        sparsity: The model's.
     """
 
-    def __init__(self, seconds: float, free_rows: float) -> None:
-        self.curve = Curve(seconds, free_rows, [0.0] * len(_KNOTS))
+    def __init__(self, seconds: float, free_rows: float, sparsity: Sparsity = DENSE) -> None:
+        self.curve = Curve(seconds, free_rows, [0.0] * len(_KNOTS), sparsity)
         self._covariance = _BEND_COVARIANCE + 100  # The guess's level says next to nothing.
         self._timed_knots: deque[int] = deque(maxlen=_MEMORY)
         self._waiting: list[tuple[int, float]] = []
@@ -67,7 +75,8 @@ class PassCost:
             return None
         on_gpu = str(getattr(engine, "device", "cpu")).startswith("cuda")
         bytes_per_second, free_rows = (2e12, 128) if on_gpu else (2e10, 10)
-        return cls(engine.weight_bytes / bytes_per_second, free_rows)
+        sparsity = getattr(engine, "sparsity", DENSE)
+        return cls(engine.weight_bytes / bytes_per_second, free_rows, sparsity)
 
     def has_timed(self, rows: int) -> bool:
         """Says whether passes of about this many rows have been timed lately.

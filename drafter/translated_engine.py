@@ -12,6 +12,7 @@ from torch import Tensor
 
 from specstep.core.feed import Feed
 from specstep.drafter.vocabulary import UNMAPPED, Translation
+from specstep.models.engine import DENSE
 
 
 class _Transcript:
@@ -81,6 +82,7 @@ class TranslatedEngine:
         self.vocab_size = translation.target_size
         self.device, self.kernels = engine.device, engine.kernels
         self.weight_bytes, self.is_split = engine.weight_bytes, engine.is_split
+        self.sparsity = getattr(engine, "sparsity", DENSE)
         self._translation = translation
         columns = torch.tensor(translation.to_target, device=self.device)
         self._columns = columns.where(columns != UNMAPPED, self.vocab_size)

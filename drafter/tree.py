@@ -57,6 +57,11 @@ class Tree:
         self._runners_up: list[tuple[int, int, int]] = []
         self._opened: set[Path] = set()
 
+    @property
+    def room(self) -> int:
+        """How many more drafts the chain may have."""
+        return self.depth - len(self._levels)
+
     def add_draft(self, confidence: float) -> None:
         """Takes in the chain's next draft."""
         self._levels.append(bisect(CONFIDENCE_EDGES, confidence))

@@ -17,6 +17,9 @@ _LEAST_REACH = 0.01
 _ROWS_AHEAD = 2
 # The draft model's rows for a side draft's children: its own, and about one of its ancestors'.
 _ROWS_TO_OPEN = 2
+# A mixture's first rows wake the most experts, so a run of drafts may pay where its first does not.
+# Runs of these lengths are weighed if the longest costs this little a row, beside a single draft.
+_RUNS, _BULK_PRICE = (2, 4, 8, 15), 0.9
 
 
 class Scales:
@@ -56,7 +59,14 @@ class Scales:
         if any(tree.side for tree in trees):
             self._price_rows(len(trees) + sum(self._worth(self._side_gains(trees))))
         gains = [self._gain(tree, opens) if tree.is_weighed else 0.0 for tree in trees]
-        worth = self._worth(gains, self._prices.draft if takes_pass else lambda _: 0.0)
+        own_price = self._prices.draft if takes_pass else lambda _: 0.0
+        profit, worth = self._weigh(gains, own_price)
+        count, longest = len(trees), _RUNS[-1]
+        in_bulk = self._added(longest * count) / longest
+        if not all(worth) and in_bulk < _BULK_PRICE * self._added(count):
+            for run in _RUNS:
+                totals = [gain * _run_gain(t, run) for t, gain in zip(trees, gains, strict=True)]
+                profit, worth = max((profit, worth), self._weigh(totals, own_price, run))
         return [pays or not tree.is_weighed for tree, pays in zip(trees, worth, strict=True)]
 
     def count_side_drafts(self, trees: Sequence[Tree]) -> list[int]:
@@ -90,14 +100,22 @@ class Scales:
     def _added(self, count: int) -> float:
         return max(self._prices.verify(self._rows + count) - self._prices.verify(self._rows), 0)
 
-    def _worth(
-        self, gains: Sequence[float], own_price: Callable[[int], float] = lambda _: 0.0
-    ) -> list[bool]:
-        """Chooses the drafts that bring the most, given their chances and a row for each."""
+    def _worth(self, gains: Sequence[float]) -> list[bool]:
+        return self._weigh(gains, lambda _: 0.0)[1]
+
+    def _weigh(
+        self, gains: Sequence[float], own_price: Callable[[int], float], run: int = 1
+    ) -> tuple[float, list[bool]]:
+        """Returns the best profit and the choice that brings it, given each run's tokens."""
         order = sorted(range(len(gains)), key=lambda index: -gains[index])
         profits = [0.0] + [
-            gain - self._prices.speed * (own_price(count) + self._added(count))
+            gain - self._prices.speed * (run * own_price(count) + self._added(run * count))
             for count, gain in enumerate(accumulate(gains[index] for index in order), 1)
         ]
         chosen = set(order[: profits.index(max(profits))])
-        return [index in chosen for index in range(len(gains))]
+        return max(profits), [index in chosen for index in range(len(gains))]
+
+
+def _run_gain(tree: Tree, run: int) -> float:
+    """The tokens that a run of drafts should bring, for each that its first does."""
+    return sum(tree.odds.undrafted**later for later in range(min(run, tree.room)))

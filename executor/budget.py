@@ -93,7 +93,8 @@ class DraftBudget:
         has_trees = getattr(engine, "runs_side_drafts", False) and drafter.makes_trees
         is_default = has_trees and is_on_cpu and sampler.enable_mixed_sampler
         self.tree_size = size or AUTO_TREE_SIZE * is_default
-        self._acceptance, self._probes = AcceptanceModel(), ProbeBudget()
+        self._acceptance = AcceptanceModel()
+        self._probes = ProbeBudget(is_mixture=bool(self.verify_cost.curve.sparsity.share))
         self._offers: list[_Offer] = []
         self._repeated_rows = 0
         self.report = AutoReport()
@@ -183,7 +184,8 @@ class DraftBudget:
             self._probes.note_use()
         if idle := [index for index in models if not lengths[index]]:
             lag, index = min((self._drafter.count_unread(offers[i].request), i) for i in idle)
-            lengths[index] = int(self._drafter.is_on_trial() or self._probes.allows(prices, lag))
+            is_on_trial = self._drafter.is_on_trial()
+            lengths[index] = int(is_on_trial or self._probes.allows(prices, lag, not is_waiting))
         unpaid = [each for each, n in zip(options, lengths, strict=True) if each.gains and not n]
         skips = ["timing_plain"] * len(unpaid)
         if unpaid and not is_waiting:

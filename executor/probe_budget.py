@@ -6,6 +6,9 @@ from specstep.core.step import Prices
 _SHARE = 0.01
 # As a share of a step. A probe that looked free would run every step, and never be found dear.
 _MIN_PRICE = 0.08
+# One more row costs a mixture of experts most of a step, so its savings buy a probe too seldom to
+# find that a draft is good. It starts with this many steps to spend.
+_ADVANCE = 12.0
 
 
 class ProbeBudget:
@@ -14,9 +17,13 @@ class ProbeBudget:
     The draft may be idle only because its last passes were slowed by something else. So the first
     probe after it has been in use is priced as if it were cheap, and the next waits until that one
     is paid for.
+
+    Args:
+        is_mixture: Whether the target is a mixture of experts.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_mixture: bool) -> None:
+        self._advance = _ADVANCE * is_mixture
         self._seconds = 0.0
         self._has_probed = False
 
@@ -24,12 +31,14 @@ class ProbeBudget:
         """Records that the draft runs because it pays."""
         self._has_probed = False
 
-    def allows(self, prices: Prices, lag: int) -> bool:
+    def allows(self, prices: Prices, lag: int, may_borrow: bool) -> bool:
         """Adds a step's share, and spends the savings if they cover a probe.
 
         Args:
             prices: The step's, without any drafts.
             lag: The tokens that the draft would have to catch up on.
+            may_borrow: Whether a mixture's advance may pay. It would take every step, so it must
+                wait until plain decoding has been timed.
         """
         step = prices.verify(prices.rows)
         self._seconds += _SHARE * step
@@ -37,7 +46,10 @@ class ProbeBudget:
         if not self._has_probed:
             price *= min(_MIN_PRICE * step / prices.draft(1), 1)
         price += max(prices.verify(prices.rows + 1) - step, 0)
-        if self._seconds < max(price, _MIN_PRICE * step):
+        price = max(price, _MIN_PRICE * step)
+        if may_borrow and price < self._advance * step:
+            self._advance -= price / step
+        elif self._seconds < price:
             return False
         self._seconds, self._has_probed = 0.0, True
         return True

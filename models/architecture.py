@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from specstep.core.validation import bad_value, check_choice, check_float, check_int
 from specstep.models import refusals
+from specstep.models.mixture import Mixture
 from specstep.models.rotary import SCALINGS, Rotary, context_limits
 
 
@@ -26,6 +27,25 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN,
     "mimo": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
+    "mixtral": {
+        "max_position_embeddings": 131072,
+        "sliding_window": None,
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
+    "qwen3_moe": {
+        **_QWEN,
+        "num_key_value_heads": 4,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": False,
+        "decoder_sparse_step": 1,
+    },
 }
 _FIXED: dict[str, dict[str, Any]] = {
     "llama": {"sliding_window": None, "layer_types": None},
@@ -33,6 +53,15 @@ _FIXED: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN2,
     "mimo": _QWEN2,
     "qwen3": {"mlp_bias": False, "_qk_norm": True},
+    "mixtral": {
+        "attention_bias": False,
+        "mlp_bias": False,
+        "layer_types": None,
+        "norm_topk_prob": True,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": None,
+    },
+    "qwen3_moe": {"mlp_bias": False, "_qk_norm": True, "layer_types": None, "max_window_layers": 0},
 }
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 # transformers acts on these in every family.
@@ -44,7 +73,8 @@ _MAX_COUNT = 4096  # For what is allocated before any tensor's shape can confirm
 
 def is_native_class(name: str | None) -> bool:
     """Says whether a config names no class of its own, or transformers' for a native family."""
-    return name is None or name.lower().removesuffix("forcausallm") in _DEFAULTS
+    stems = (family.replace("_", "") for family in _DEFAULTS)
+    return name is None or name.lower().removesuffix("forcausallm") in stems
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +86,7 @@ class Architecture:
         context_limits: The longest sequence by default, and on request.
         windows: For each layer, how many positions it looks back over; `None` for all.
         tied: The output layer is the embedding.
+        mixture: The experts, if any layer has them.
     """
 
     vocab_rows: int
@@ -73,12 +104,16 @@ class Architecture:
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    mixture: Mixture | None
 
     @property
     def num_matrix_weights(self) -> int:
         """The numbers in all matrices, which are nearly the whole model."""
         attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
         rows = len(self.windows) * (attention + 3 * self.mlp_size)
+        if mixture := self.mixture:
+            experts = mixture.count * (3 * mixture.size + 1)
+            rows += len(mixture.layers) * (experts - 3 * self.mlp_size)
         return (rows + self.vocab_rows * (1 if self.tied else 2)) * self.hidden_size
 
     @classmethod
@@ -116,6 +151,7 @@ class Architecture:
         trained = _size(config, "max_position_embeddings")
         rope = _rope_parameters(config)
         rotary = Rotary.from_parameters(rope, head_dim)
+        windows = _windows(config)
         return cls(
             vocab_rows=_size(config, "vocab_size"),
             hidden_size=hidden_size,
@@ -126,12 +162,13 @@ class Architecture:
             context_limits=context_limits(trained, rope),
             norm_eps=check_float("rms_norm_eps", config.get("rms_norm_eps", 1e-6), 0),
             rotary=rotary,
-            windows=_windows(config),
+            windows=windows,
             tied=_flag(config, "tie_word_embeddings"),
             qkv_bias="_qkv_bias" in _FIXED[family] or _flag(config, "attention_bias"),
             output_bias=_flag(config, "attention_bias"),
             mlp_bias=_flag(config, "mlp_bias"),
             qk_norm="_qk_norm" in _FIXED[family],
+            mixture=Mixture.from_config(config, hidden_size, len(windows)),
         )
 
 
@@ -180,7 +217,7 @@ def _rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _windows(config: Mapping[str, Any]) -> tuple[int | None, ...]:
     num_layers = _size(config, "num_hidden_layers", limit=_MAX_COUNT)
-    is_mistral = config["model_type"] == "mistral"
+    is_mistral = config["model_type"] in ("mistral", "mixtral")
     window = None
     if config["sliding_window"] is not None and (is_mistral or _flag(config, "use_sliding_window")):
         window = _size(config, "sliding_window")

@@ -1,4 +1,4 @@
-"""The one native decoder: Llama, of which Mistral, Qwen2 and Qwen3 are small variations."""
+"""The one native decoder: Llama, of which the other families are small variations."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -139,5 +139,5 @@ def run_layers(
         if drops_rows and number == len(layers):  # It has cached them, and so is done with them.
             x, attended = backend.select_rows(x, wanted), backend.select_rows(attended, wanted)
         x = layer.output.apply(attended, residual=x)
-        x = layer.down.apply(layer.gate_up.apply(x, layer.mlp_norm), residual=x)
+        x = layer.mlp.add_to(x, layer.mlp_norm)
     return x

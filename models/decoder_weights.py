@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from specstep.models.architecture import Architecture
+from specstep.models.mixture import Mixture, Named, StoredExperts
 from specstep.models.options import EngineOptions
-from specstep.models.sharding import HeadShare, Split, SplitLinear
+from specstep.models.sharding import HeadShare, Split, SplitExperts, SplitLinear, SplitMlp
 from specstep.models.weight_table import Piece, WeightTable
 from specstep.models.weights import WeightSource
-from specstep.ops.backend import Backend, PackedWeight, RmsNorm
+from specstep.ops.backend import Backend, Experts, PackedWeight, RmsNorm
 from specstep.ops.formats import Matrix, Stored
 
 EMBEDDING = "model.embed_tokens"
@@ -28,8 +29,7 @@ class LayerWeights:
     k_norm: RmsNorm | None
     output: SplitLinear
     mlp_norm: RmsNorm
-    gate_up: SplitLinear
-    down: SplitLinear
+    mlp: SplitMlp | SplitExperts
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ class DecoderWeights:
     final_norm: RmsNorm
     head: SplitLinear
     heads: HeadShare
+
+    @property
+    def mixtures(self) -> list[Experts]:
+        """The experts of each layer that has them."""
+        return [layer.mlp.layer for layer in self.layers if isinstance(layer.mlp, SplitExperts)]
 
 
 class WeightPacker:
@@ -86,21 +91,28 @@ class WeightPacker:
             self.table.aliases = {
                 f"{name}.weight": f"{head_name}.weight" for name in (EMBEDDING, HEAD)
             }
+        if model.mixture:
+            self.table.respell = model.mixture.respell
         progress(1, steps)
         layers = []
         for index in range(len(model.windows)):
-            layers.append(self.layer(f"model.layers.{index}"))
+            mixture = model.mixture if model.mixture and index in model.mixture.layers else None
+            layers.append(self.layer(f"model.layers.{index}", mixture=mixture))
             progress(index + 2, steps)
         final_norm = self.norm("model.norm", model.hidden_size)
         return DecoderWeights(embedding, layers, final_norm, head, self._heads)
 
     def layer(
-        self, prefix: str, *, inputs: int | None = None, has_norm: bool = True
+        self,
+        prefix: str,
+        *,
+        inputs: int | None = None,
+        has_norm: bool = True,
+        mixture: Mixture | None = None,
     ) -> LayerWeights:
         """Packs a layer. A head's attention may have more `inputs`, or no norm before it."""
         heads = self._heads
-        model, attention, mlp = self._model, f"{prefix}.self_attn", f"{prefix}.mlp"
-        hidden, inner = model.hidden_size, model.mlp_size
+        model, attention, hidden = self._model, f"{prefix}.self_attn", self._model.hidden_size
         q_shape = (model.num_heads * model.head_dim, inputs or hidden)
         kv_shape = (model.num_kv_heads * model.head_dim, inputs or hidden)
         qkv = [
@@ -108,7 +120,6 @@ class WeightPacker:
             (f"{attention}.k_proj", kv_shape, heads.kv_channels),
             (f"{attention}.v_proj", kv_shape, heads.kv_channels),
         ]
-        gate_up = [f"{mlp}.gate_proj", f"{mlp}.up_proj"]
         return LayerWeights(
             attention_norm=self.norm(f"{prefix}.input_layernorm", hidden) if has_norm else None,
             qkv=self._share(qkv, model.qkv_bias),
@@ -116,9 +127,42 @@ class WeightPacker:
             k_norm=self.norm(f"{attention}.k_norm", model.head_dim) if model.qk_norm else None,
             output=self.linear([f"{attention}.o_proj"], (hidden, q_shape[0]), model.output_bias),
             mlp_norm=self.norm(f"{prefix}.post_attention_layernorm", hidden),
-            gate_up=self.linear(gate_up, (inner, hidden), model.mlp_bias),
-            down=self.linear([f"{mlp}.down_proj"], (hidden, inner), model.mlp_bias),
+            mlp=self._experts(prefix, mixture) if mixture else self._mlp(f"{prefix}.mlp"),
         )
+
+    def _mlp(self, name: str) -> SplitMlp:
+        model = self._model
+        hidden, inner, has_bias = model.hidden_size, model.mlp_size, model.mlp_bias
+        return SplitMlp(
+            self.linear([f"{name}.gate_proj", f"{name}.up_proj"], (inner, hidden), has_bias),
+            self.linear([f"{name}.down_proj"], (hidden, inner), has_bias),
+        )
+
+    def _experts(self, prefix: str, mixture: Mixture) -> SplitExperts:
+        ranks, hidden = self._options.communicator, mixture.hidden
+        if ranks.size > min(mixture.size, hidden):
+            raise ValueError(
+                f"experts of {mixture.size} by {hidden} cannot be split over {ranks.size} ranks"
+            )
+        inner, outputs = Split.evenly(mixture.size, ranks), Split.evenly(hidden, ranks)
+        stored = StoredExperts(self._source, prefix, mixture)
+        # It is small, and rounding it would send rows to other experts.
+        name, scores = stored.router()
+        router = self._backend.pack([scores])
+        self.nbytes += router.nbytes
+        piece = Piece(name, tuple(scores.shape), scores.dtype)
+        self.table.add_packed([piece], self._backend, router, scores.dtype)
+        gate_ups, downs = [], []
+        for gate, up, down in stored:
+            gate_ups.append(self._pack_rows([gate, up], inner.mine))
+            downs.append(self._pack_rows([down], outputs.mine))
+        layer = Experts(router, gate_ups, downs, mixture.top_k, mixture.normalizes)
+        return SplitExperts(layer, inner, outputs, self._backend, ranks)
+
+    def _pack_rows(self, parts: Sequence[Named], rows: slice) -> PackedWeight:
+        pieces = [Piece(name, tuple(matrix.shape), matrix.dtype, rows) for name, matrix in parts]
+        matrices = [matrix[rows] for _, matrix in parts]
+        return self.pack(matrices, gated=len(parts) == 2, pieces=pieces)
 
     def linear(
         self,

@@ -1,13 +1,28 @@
 """The interface between a model and everything that drives it."""
 
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from specstep.core.errors import SpecstepError
 from specstep.core.feed import Feed
 from specstep.core.step import PassOutput
+
+
+class Sparsity(NamedTuple):
+    """How little of a mixture of experts a row needs.
+
+    Attributes:
+        share: The experts' part of the weights' bytes.
+        chance: That a row chooses a given expert.
+    """
+
+    share: float
+    chance: float
+
+
+DENSE = Sparsity(share=0.0, chance=1.0)
 
 
 class ModelEngine(Protocol):
@@ -19,6 +34,7 @@ class ModelEngine(Protocol):
     An engine may also have these attributes:
 
     - `weight_bytes` and `device`, from which a budget first guesses the time of a pass.
+    - `sparsity`: a `Sparsity`, which tells it that more rows wake more experts.
     - `is_split`: false if its passes make no collective call, which saves the ranks some checks.
     - `has_spare_rows`: true if a few rows take about as long as one, and it truncates exactly.
     - `runs_side_drafts`: true if it follows `Feed.parents`. Its `truncate` must then also forget

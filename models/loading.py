@@ -25,9 +25,11 @@ from specstep.models.memory import (
     count_pages,
     explain_full_memory,
 )
+from specstep.models.mixture import StoredExperts
 from specstep.models.native_engine import NativeEngine
 from specstep.models.options import EngineOptions
 from specstep.models.weights import DecoderSource, RandomWeights, WeightSource, is_same
+from specstep.ops.formats import Matrix
 from specstep.ops.select import select_backend
 
 __all__ = ["EngineOptions", "load_checkpoint", "random_engine"]
@@ -67,19 +69,28 @@ def _load_native(
         checkpoint.weights.check_adapter()
     source = DecoderSource(checkpoint.weights, checkpoint.files)
     names, is_quantised = vocabulary_names(source, model), bool(checkpoint.stored_format)
-    # A quantised model often has a wider embedding.
-    sample, rows = names[0], model.vocab_rows
-    if is_quantised:
-        sample, rows = "model.layers.0.self_attn.q_proj", model.num_heads * model.head_dim
     try:
-        shape = (rows, model.hidden_size)
-        check_weights_fit(model, source.read_matrix(f"{sample}.weight", shape), options)
+        check_weights_fit(model, _usual_matrix(source, model, names[0], is_quantised), options)
         engine = _build(model, source, options, checkpoint.vocab_size, names, is_quantised)
     except DoesNotFitError as error:
         raise checkpoint.files.error(str(error)) from error
     checkpoint.check_unused(source.unused)
     engine.weight_table.passes_over = partial(refusals.is_passed_over, config=checkpoint.config)
     return engine
+
+
+def _usual_matrix(
+    source: DecoderSource, model: Architecture, embedding: str, is_quantised: bool
+) -> Matrix:
+    """Reads one that is stored as most are. Quantisers may spare the embedding, or attention."""
+    if not is_quantised:
+        return source.read_matrix(f"{embedding}.weight", (model.vocab_rows, model.hidden_size))
+    if mixture := model.mixture:
+        experts = StoredExperts(source, f"model.layers.{min(mixture.layers)}", mixture)
+        (_, gate), *_ = next(iter(experts))
+        return gate
+    shape = model.num_heads * model.head_dim, model.hidden_size
+    return source.read_matrix("model.layers.0.self_attn.q_proj.weight", shape)
 
 
 def random_engine(

@@ -11,11 +11,13 @@ from specstep.core.feed import Feed
 from specstep.core.step import PassOutput, shared_length
 from specstep.models.batching import Span, flatten_spans, group_spans
 from specstep.models.decoder import Decoder
+from specstep.models.engine import DENSE, Sparsity
 from specstep.models.feed_checks import check_feeds, drafts_on_device
 from specstep.models.graphs import fastest_forward
 from specstep.models.options import EngineOptions
 from specstep.models.paged_cache import PagedCache
 from specstep.models.weight_table import WeightTable
+from specstep.ops.backend import Experts
 
 # Enough rows to keep the arithmetic busy; more would only add activations.
 _MAX_CPU_ROWS = 512
@@ -33,6 +35,7 @@ class NativeEngine:
         device: Where the weights, the cache and the logits live.
         kernels: The backend's name.
         weight_bytes: The memory that this rank's weights hold.
+        sparsity: How much of that is experts, and how many of those a row reads.
         embed, output_layer: The model's own, for a head to borrow. The second applies no norm.
         cache_tokens: The cache's capacity.
         max_rows: A pass with more rows than this runs in parts.
@@ -57,6 +60,7 @@ class NativeEngine:
         self.kernels = decoder.backend.name
         self.weight_bytes, self.weight_table = weight_bytes, weight_table
         self.cache_tensors = [t for layer in decoder.caches for t in (layer.keys, layer.values)]
+        self.sparsity = _sparsity(decoder.weights.mixtures, weight_bytes)
         self.quantization, self.cuda_graphs = options.quantization, options.cuda_graphs
         self.hidden_size, self.num_layers = decoder.weights.head.num_inputs, len(decoder.caches)
         self.embed, self.output_layer = (
@@ -67,7 +71,7 @@ class NativeEngine:
         self.cache_tokens = num_pages * page_size
         self.max_rows = _MAX_CPU_ROWS if self.device.type == "cpu" else _MAX_GPU_ROWS
         self.is_split = decoder.communicator.size > 1
-        self.has_spare_rows = self.device.type == "cpu"
+        self.has_spare_rows = self.device.type == "cpu" and not self.sparsity.share
         self.runs_side_drafts = True
         self._branched: dict[int, Feed] = {}
         self.layout_version = 0
@@ -164,6 +168,13 @@ class NativeEngine:
         unseen = feed.drafts[max(cached - feed.num_tokens, 0) :]
         known = feed.tokens[cached : feed.num_tokens]
         return Span(cached, known, unseen, feed.num_logits, sequence.pages)
+
+
+def _sparsity(mixtures: Sequence[Experts], weight_bytes: int) -> Sparsity:
+    if not mixtures:
+        return DENSE
+    held = sum(matrix.nbytes for layer in mixtures for matrix in (*layer.gate_up, *layer.down))
+    return Sparsity(held / weight_bytes, mixtures[0].top_k / len(mixtures[0].down))
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

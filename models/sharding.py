@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from specstep.ops.backend import Backend, PackedWeight, RmsNorm
+from specstep.ops.backend import Backend, Experts, PackedWeight, RmsNorm
 from specstep.ranks.communicator import Communicator
 
 
@@ -113,3 +113,43 @@ class SplitLinear:
                 rows = torch.where((token_ids >= start).unsqueeze(1), offer, rows)
             start += width
         return rows.contiguous()
+
+
+@dataclass(frozen=True, slots=True)
+class SplitMlp:
+    """A gated MLP. Its call is collective."""
+
+    gate_up: SplitLinear
+    down: SplitLinear
+
+    def add_to(self, x: Tensor, norm: RmsNorm) -> Tensor:
+        """Returns `x + mlp(norm(x))` for `[rows, hidden]`."""
+        return self.down.apply(self.gate_up.apply(x, norm), residual=x)
+
+
+@dataclass(frozen=True, slots=True)
+class SplitExperts:
+    """A mixture with the whole router on each rank, and some outputs of every expert.
+
+    So the ranks have equal work whichever experts are chosen, and gather as often as for an MLP.
+    """
+
+    layer: Experts
+    inner: Split
+    outputs: Split
+    backend: Backend
+    communicator: Communicator
+
+    def add_to(self, x: Tensor, norm: RmsNorm) -> Tensor:
+        """Returns `x + experts(norm(x))` for `[rows, hidden]`."""
+        if self.communicator.size == 1:
+            return self.backend.experts(x, self.layer, norm=norm, residual=x)
+        gather = self.communicator.gather_columns
+        part = self.backend.experts(
+            x,
+            self.layer,
+            norm=norm,
+            residual=x[:, self.outputs.mine],
+            join=lambda inner: gather(inner, self.inner.widths),
+        )
+        return gather(part, self.outputs.widths)

@@ -75,6 +75,10 @@ class WeightSource(Protocol):
         """The same for a matrix that is to be packed, which may stay as it is stored."""
         return self.read(name, shape)
 
+    def has(self, name: str) -> bool:
+        """Says whether it holds a tensor that only some layouts of a model have."""
+        return False
+
 
 class SafetensorsWeights(LazyWeights):
     """A checkpoint's tensors, in one file or several.
@@ -181,6 +185,10 @@ class DecoderSource(WeightSource):
     def stored_name(self, name: str) -> str | None:
         """See `find_spelling`."""
         return find_spelling(name, self._weights)
+
+    def has(self, name: str) -> bool:
+        """See `WeightSource.has`."""
+        return self.stored_name(name) is not None
 
     def shape(self, name: str) -> tuple[int, ...]:
         """Returns the shape that a tensor is stored in."""

@@ -257,7 +257,7 @@ class Backend(Protocol):
             norm: Applied to `x` first, for the router too.
             residual: `[rows, outputs]` float32; may be a slice of a wider tensor's columns.
             join: On several ranks, it is called once, on the `[rows * top_k, gate_up's outputs]`
-                activations, ordered by row and then by choice. It gives `down` its inputs.
+                activations, in an order that all ranks share. It gives `down` its inputs.
 
         Returns:
             `[rows, down's outputs]` float32, a new tensor.

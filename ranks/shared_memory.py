@@ -89,7 +89,7 @@ class SharedColumns:
             return layers
         finally:
             self._recorder = None
-        max_rows = self._recorded_max_rows
+        max_rows = self._recorded_max_rows // replay.most_repeats
 
         def run(x: Tensor, batch: RaggedBatch, wanted: Tensor) -> Tensor:
             fits = max(x.shape[0], wanted.shape[0]) <= max_rows

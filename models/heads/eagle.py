@@ -77,7 +77,7 @@ class EagleNetwork:
                 if not len(wanted):
                     return residual.new_empty((0, self._vocab_size)), residual
             x = layer.output.apply(attended, residual=residual)
-            x = residual = layer.down.apply(layer.gate_up.apply(x, layer.mlp_norm), residual=x)
+            x = residual = layer.mlp.add_to(x, layer.mlp_norm)
         logits = parts.output_layer(x, parts.final_norm)
         return logits, rms_norm(x, parts.final_norm) if parts.passes_on_normed else x
 

@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, float32, get_num_threads
@@ -24,9 +25,9 @@ from specstep.ops.backend import (
 )
 from specstep.ops.cpu import calls
 from specstep.ops.cpu.calls import check_tensor
+from specstep.ops.cpu.experts import ExpertTable
 from specstep.ops.cpu.packing import CpuWeight, Packer
 from specstep.ops.cpu.replay import RecordedCall, Replay
-from specstep.ops.experts import mix_experts
 from specstep.ops.formats import Matrix
 from specstep.ops.native import CData, ffi, pointer
 
@@ -70,6 +71,7 @@ class CpuBackend(Backend):
             self.name = f"cpu-{self.path}"
         self._packer = Packer(library, self.path, _LAYOUTS.get(self.path, {}))
         self._recording: list[RecordedCall] | None = None
+        self._expert_tables: WeakKeyDictionary[Experts, ExpertTable] = WeakKeyDictionary()
         self._recorded_wanted = torch.empty(0, dtype=torch.int64, device=_CPU)
 
     def pack(
@@ -121,7 +123,11 @@ class CpuBackend(Backend):
         join: Join | None = None,
     ) -> Tensor:
         """See `Backend.experts`."""
-        return mix_experts(self, x, layer, norm, residual, join)
+        if layer not in self._expert_tables:
+            self._expert_tables[layer] = ExpertTable(self._library, layer, self._matrix)
+        x = x.contiguous()
+        scores = self.linear(x, layer.router, norm=norm)
+        return self._expert_tables[layer].run(x, scores, norm, residual, join, self._recording)
 
     def embed(self, weight: PackedWeight, token_ids: Tensor) -> Tensor:
         """See `Backend.embed`."""
@@ -168,8 +174,8 @@ class CpuBackend(Backend):
         """Returns a faster equivalent of `layers`, which is run once here, on no rows.
 
         Args:
-            layers: Uses nothing but this backend's `linear`, `attention` and `select_rows`, in the
-                same way every time.
+            layers: Uses nothing but this backend's `linear`, `attention`, `experts` and
+                `select_rows`, in the same way every time.
             inputs: The width of its input.
         """
         x = torch.empty((0, inputs), dtype=float32, device=_CPU)

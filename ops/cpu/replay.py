@@ -23,6 +23,8 @@ class RecordedCall(NamedTuple):
         kind: The name of its `StepKind`.
         fields: The fields of its `Step` that are particular to that kind.
         owned: What those point to. A gather's finishes it, given its output's address and rows.
+        routes: What a stage of a mixture reads beside `x`.
+        repeats: The output's rows for each row of the pass.
     """
 
     kind: str
@@ -31,16 +33,28 @@ class RecordedCall(NamedTuple):
     x: Tensor
     residual: Tensor | None
     out: Tensor
+    routes: Tensor | None = None
+    repeats: int = 1
+
+    @property
+    def read(self) -> tuple[Tensor | None, ...]:
+        """Its inputs."""
+        return self.x, self.residual, self.routes
 
 
 class Replay:
-    """The `Layers` that turned `x` into `result` by `calls`, for any rows and any batch."""
+    """The `Layers` that turned `x` into `result` by `calls`, for any rows and any batch.
+
+    Attributes:
+        most_repeats: The most rows that any of its tensors has for each row of a pass.
+    """
 
     def __init__(
         self, library: Library, calls: Sequence[RecordedCall], x: Tensor, result: Tensor
     ) -> None:
         self._library = library
         self._calls = calls = list(_with_slices(calls))
+        self.most_repeats = max((call.repeats for call in calls), default=1)
         self._inputs, self._outputs = x.shape[1], result.shape[1]
         place_of, self._scratch_width = _place_tensors(calls, x, result)
         selected = _selected_tensors(calls)
@@ -52,6 +66,8 @@ class Replay:
                 "input": place_of[id(call.x)],
                 "residual": place_of[id(call.residual)],
                 "output": place_of[id(call.out)],
+                "routes": place_of[id(call.routes)],
+                "repeats": call.repeats,
                 "input_width": call.x.shape[1],
                 "output_width": call.out.shape[1],
                 **call.fields,
@@ -119,17 +135,18 @@ def _place_tensors(
 
     A temporary that no later call reads is used again, so a few serve any number of layers.
     """
-    last_use = {id(t): index for index, call in enumerate(calls) for t in (call.x, call.residual)}
+    last_use = {id(t): index for index, call in enumerate(calls) for t in call.read}
     place_of = {id(None): constant("Place", "kAbsent"), id(x): constant("Place", "kInput")}
     busy_until: dict[tuple[int, int], int] = {}  # By each temporary's place and width.
     total = 0
     for index, call in enumerate(calls):
-        if id(call.x) not in place_of or id(call.residual) not in place_of:
+        if any(id(tensor) not in place_of for tensor in call.read):
             raise ValueError("a recorded function may only chain the backend's operations")
         if call.out is result:
             place_of[id(result)] = constant("Place", "kOutput")
             continue
-        width = call.out.shape[1] + -call.out.shape[1] % _LINE_FLOATS
+        width = call.repeats * call.out.shape[1]
+        width += -width % _LINE_FLOATS
         spare = (at for (at, size), end in busy_until.items() if end < index and size == width)
         place = place_of[id(call.out)] = next(spare, total)
         busy_until[place, width] = last_use.get(id(call.out), index)

@@ -115,13 +115,34 @@ typedef struct {
   float *qkv, *out;
 } AttentionCall;
 
+// A mixture's stages. `kRoute` turns `[rows, count]` scores into `[rows * top_k, kRouteWords]`
+// routes, which the others read. `kSpread` norms each row and copies it for each of its choices,
+// sorted by expert. `kMultiply` takes those through their experts, and `kMix` sums them by row.
+typedef enum { kRoute, kSpread, kMultiply, kMix } ExpertStage;
+typedef enum { kRouteWords = 4 } RouteSize;
+
+typedef struct {
+  ExpertStage stage;
+  int64_t count, top_k, width;  // The width is the output's.
+  bool normalizes;
+  Norm norm;               // `kSpread`
+  const Matrix* matrices;  // `kMultiply`
+} ExpertWork;
+
+typedef struct {
+  const ExpertWork* work;
+  const float *x, *routes, *residual;  // The residual is for `kMix`, and may be null.
+  float* out;
+  int64_t rows;
+} ExpertsCall;
+
 // How a call would have left its tensors. One that finds a fault writes nothing.
 typedef enum {
   kNone, kRowStarts, kPositions, kPastRotary, kPastTable, kPageNumber, kTokenId, kWantedRow,
   kBeforeFirstKey, kBranches, kSideRowsNotCausal
 } Fault;
 
-typedef enum { kLinear, kAttention, kCopyColumns, kSelectRows, kGather } StepKind;
+typedef enum { kLinear, kAttention, kCopyColumns, kSelectRows, kGather, kExperts } StepKind;
 // A step's tensor is one of these, or starts at that number of floats a row into the scratch.
 typedef enum { kAbsent = -1, kInput = -2, kOutput = -3 } Place;
 
@@ -129,12 +150,14 @@ typedef enum { kAbsent = -1, kInput = -2, kOutput = -3 } Place;
 typedef struct {
   StepKind kind;
   bool is_selected;  // Its output has the wanted rows, not the batch's.
-  int64_t input, residual, output;
+  int64_t repeats;   // Its output has this many rows for each of those.
+  int64_t input, residual, routes, output;
   int64_t input_width, output_width;
   Matrix matrix;  // `kLinear`
   Norm norm;
   const Spec* spec;  // `kAttention`
   const Pages* pages;
+  const ExpertWork* work;  // `kExperts`
   int64_t first_column;    // `kCopyColumns`
   const GatherPlan* plan;  // `kGather`
   int64_t (*gather)(const GatherPlan*, bool, const float*, int64_t, float*);
@@ -161,6 +184,7 @@ void pack(const PackCall* call, int64_t threads);
 Fault embed(const EmbedCall* call, int64_t threads);
 void linear(const LinearCall* call, int64_t threads);
 Fault attention(const AttentionCall* call, int64_t threads);
+void experts(const ExpertsCall* call, int64_t threads);
 Fault replay(ReplayCall* call, int64_t threads);
 bool fuses_multiply_add(void);
 // Returns 0 if this process may now use AMX, or else an `errno`. Only the VNNI build has it.

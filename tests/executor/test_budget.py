@@ -6,6 +6,7 @@ import torch
 
 from specstep import DraftBudget, LlmRequest, ModelDrafter, NGramDrafter, PyExecutor, SamplingParams
 from specstep.drafter.pass_cost import PassCost
+from specstep.models.engine import Sparsity
 from support.engines import FunctionDrafter, TableEngine, counting_table, make_sampler, run
 
 VOCAB = 640
@@ -40,6 +41,7 @@ class Rig:
         runs_side_drafts=False,
         device="cpu",
         tree_size=None,
+        target_abilities=(),
         **draft_abilities,
     ):
         self.now, self.verify, sampler = 0.0, verify, make_sampler()
@@ -49,6 +51,7 @@ class Rig:
             runs_side_drafts=runs_side_drafts,
             device=device,
         )
+        vars(target).update(target_abilities)
         self.draft = TableEngine(
             table, on_pass=lambda rows: self.spend(draft(rows)), has_spare_rows=has_spare_rows
         )
@@ -91,6 +94,28 @@ def test_auto_is_about_as_fast_as_the_best_fixed_length(accuracy):
     table = draft_table(accuracy)
     best = max(Rig(table).speed_up(400, draft_len=length) for length in (2, 3, 5, 7))
     assert Rig(table).speed_up(400) > 0.93 * best
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "batch", "best_length", "least"),
+    [(0.5, 1, 0, 0.9), (0.95, 1, 16, 0.9), (0.7, 4, 6, 0.85)],  # The last has only 50 steps.
+)
+def test_a_mixtures_drafts_are_long_or_none_since_early_rows_wake_the_most(
+    accuracy, batch, best_length, least
+):
+    def seconds(**options):
+        rng = random.Random(0)
+
+        def verify(rows):
+            woken = len({expert for _ in range(rows) for expert in rng.sample(range(8), 2)})
+            return (0.04 * flat_to_eight(rows) + 0.96 * max(woken / 8, rows / 32)) / 0.28
+
+        size = {"weight_bytes": 1e9, "sparsity": Sparsity(0.96, 2 / 8)}
+        rig = Rig(draft_table(accuracy), verify, target_abilities=size)
+        rig.speed_up(500 // batch, batch, **options)
+        return rig.now
+
+    assert seconds(draft_len=best_length) / seconds() > least
 
 
 def test_noisy_timings_do_not_stop_speculation():

@@ -150,7 +150,7 @@ def test_matrices_are_packed_once_and_keep_their_stored_width(tmp_path, family):
     expected = cache_free_logits(model.float(), TOKENS[:12])
     sizes = []
     for quantization, tolerance in ((None, 0.005), ("int8", 0.05)):
-        engine = engine_for(folder, quantization=quantization)
+        engine = engine_for(folder, quantization=quantization, backend="transformers")
         logits = engine.forward([Feed(0, TOKENS, 12, num_logits=12)])
         assert (logits - expected).abs().median() < tolerance * expected.std()
         inner = engine.runner.model

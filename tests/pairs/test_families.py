@@ -41,7 +41,7 @@ def test_each_family_runs_in_its_fastest_exact_way(family):
         slower |= dict.fromkeys(() if ROLLS_BACK else RECURRENT, "UNCACHED")
         assert engine.runner.mode.name == slower.get(model.config.model_type, "BATCHED")
     else:
-        assert model.config.model_type in ("llama", "mistral", "qwen2", "qwen3")
+        assert model.config.model_type in ("llama", "mistral", "mixtral", "qwen2", "qwen3")
 
 
 @pytest.mark.parametrize(

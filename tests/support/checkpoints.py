@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+"""What the family `qwen3_moe` has unless it is told otherwise."""
 
 # In a tiny checkpoint, the token ids 0 to 255 are those bytes, and these two follow.
 EOS, EOS_ID = "<|end|>", 256
@@ -152,10 +154,11 @@ def _letters(count):
 
 
 def _config(family, dtype, overrides):
-    assert family in FAMILIES
+    assert family in (*FAMILIES, "qwen3_moe")
     config = _TINY | {
         "model_type": family,
-        "architectures": [f"{family.capitalize()}ForCausalLM"],
+        "architectures": [f"{family.title().replace('_', '')}ForCausalLM"],
+        **(EXPERTS if family == "qwen3_moe" else {}),
         "dtype": str(dtype).removeprefix("torch."),
         **overrides,
     }
@@ -179,12 +182,19 @@ def _shapes(config):
         "mlp.up_proj": (inner, hidden, mlp_bias),
         "mlp.down_proj": (hidden, inner, mlp_bias),
     }
+    if count := config.get("num_experts"):
+        inner = config["moe_intermediate_size"]
+        linears = {name: shape for name, shape in linears.items() if "mlp" not in name}
+        linears["mlp.gate"] = (count, hidden, False)
+        for expert in (f"mlp.experts.{index}" for index in range(count)):
+            linears |= {f"{expert}.{name}_proj": (inner, hidden, False) for name in ("gate", "up")}
+            linears[f"{expert}.down_proj"] = (hidden, inner, False)
     layer = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
     for name, (outputs, inputs, has_bias) in linears.items():
         layer[f"{name}.weight"] = (outputs, inputs)
         if has_bias:
             layer[f"{name}.bias"] = (outputs,)
-    if family == "qwen3":
+    if family.startswith("qwen3"):
         layer |= {f"self_attn.{kind}_norm.weight": (config["head_dim"],) for kind in "qk"}
 
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden)}

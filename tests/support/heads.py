@@ -92,9 +92,9 @@ def _shifted_reference(first_states, step):
     return reference
 
 
-def eagle3(folder):
+def eagle3(folder, family="llama"):
     """In the authors' layout, with a reduced vocabulary."""
-    target = tiny_checkpoint(folder / "target", num_hidden_layers=DEPTH)
+    target = tiny_checkpoint(folder / "target", family, num_hidden_layers=DEPTH)
     (model, states), config = (
         target_states(target),
         LlamaConfig(**SHAPE, attn_implementation="eager"),

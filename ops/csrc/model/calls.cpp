@@ -16,6 +16,11 @@ SPECSTEP_EXPORT Fault attention(const AttentionCall* call, int64_t threads) {
   return kNone;
 }
 
+SPECSTEP_EXPORT void experts(const ExpertsCall* call, int64_t threads) {
+  const KernelTimer timer;
+  Team::run(threads, [&](const Team& team) { run_experts(*call, team); });
+}
+
 namespace {
 
 // A step with the tensors of one replay.
@@ -37,8 +42,10 @@ struct Bound {
       run_linear({step.matrix, step.norm, x, residual, out, rows}, team);
     } else if (step.kind == kAttention) {
       run_attention(attention(), team);
+    } else if (step.kind == kExperts) {
+      run_experts({step.work, x, at(step.routes), residual, out, rows}, team);
     } else if (team.index == 0) {
-      if (step.kind == kGather) return step.gather(step.plan, true, x, rows, out) == 0;
+      if (step.kind == kGather) return step.gather(step.plan, true, x, rows * step.repeats, out) == 0;
       for (int64_t row = 0; row < rows; ++row) {
         const int64_t source = step.kind == kSelectRows ? call.wanted[row] : row;
         const float* from = x + source * step.input_width + step.first_column;
@@ -76,7 +83,7 @@ SPECSTEP_EXPORT Fault replay(ReplayCall* call, int64_t threads) {
   call->done = (call->is_late ? late + 1 : end) - call->steps;
   if (call->is_late) {
     const Bound gather{*call, *late};
-    call->late_output = gather.out, call->late_rows = gather.rows;
+    call->late_output = gather.out, call->late_rows = gather.rows * gather.step.repeats;
   }
   return kNone;
 }

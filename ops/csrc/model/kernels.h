@@ -1,4 +1,4 @@
-// The two kernels that a layer is made of. A whole team calls each, and leaves it unsynchronised.
+// The kernels that a layer is made of. A whole team calls each, and leaves it unsynchronised.
 #pragma once
 
 #include "matrix.h"
@@ -14,3 +14,5 @@ void wait_before_linear(const Matrix& matrix, const Team& team);
 Fault check_attention(const AttentionCall& call);
 
 void run_attention(const AttentionCall& call, const Team& team);
+
+void run_experts(const ExpertsCall& call, const Team& team);

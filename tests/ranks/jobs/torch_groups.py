@@ -30,8 +30,8 @@ PROMPTS = [[1, 2, 3], [4] * 40]
 SEEDED = SamplingParams(max_tokens=12, temperature=1, seed=1, logprobs=2, ignore_eos=True)
 
 
-def load(**options):
-    return LLM(MODEL, device="cpu", kv_cache_tokens=512, **options)
+def load(model=MODEL, **options):
+    return LLM(model, device="cpu", kv_cache_tokens=512, **options)
 
 
 def assert_usable(group):
@@ -61,6 +61,14 @@ def check_the_world_and_its_pairs_have_one_ranks_bits(rank, pair):
             for _ in llm.stream(PROMPTS[0], SEEDED):
                 assert_usable(group)
         assert_usable(group)
+
+
+def check_a_replay_gathers_each_choice_of_a_mixture(rank, pair):
+    model = MODEL.with_name("experts")
+    expected = visible(load(model).generate(PROMPTS, SEEDED))
+    llm = load(model, draft=model, draft_len=3, communicator=dist.group.WORLD)
+    with llm, mock.patch("specstep.ops.cpu.CpuBackend.experts", side_effect=AssertionError):
+        assert visible(llm.generate(PROMPTS, SEEDED)) == expected
 
 
 def check_a_draft_is_whole_on_the_route_of_gpus(rank, pair):
