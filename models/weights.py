@@ -24,6 +24,9 @@ FLOAT_DTYPES = tuple(DTYPES.values())
 
 _FLOAT_CODES = ("BF16", "F16", "F32", "F64")
 _MATRIX_ENDINGS = ("weight", "weight_packed", "_blocks")
+# Opening a file parses its whole header. With a tensor for each expert, to do that for every tensor
+# would take far longer than packing. So a file this crowded is read this far through one mapping.
+_CROWDED_TENSORS, _SHARED_BYTES = 1000, 128 << 20
 
 
 def digest_tensor(tensor: Tensor) -> str:
@@ -83,8 +86,8 @@ class WeightSource(Protocol):
 class SafetensorsWeights(LazyWeights):
     """A checkpoint's tensors, in one file or several.
 
-    Each tensor is a view of its own mapping of the file. So only the parts that are used are read,
-    and they leave memory with the tensor.
+    Each tensor is a view of a mapping of the file, which it shares with few others or none. So only
+    the parts that are used are read, and they leave memory with those tensors.
 
     Attributes:
         paths: The file that holds each tensor.
@@ -102,9 +105,11 @@ class SafetensorsWeights(LazyWeights):
         self._files = files
         self.paths: dict[str, Path] = {}
         self._codes: dict[str, str] = {}
+        self._crowded: set[Path] = set()
+        self._mapped: tuple[Path, Any, int] | None = None  # With the bytes that it has given.
         super().__init__(self.paths)
         for path in shards or self._find_shards(prefers_index):
-            with self._open(path) as shard:
+            with self._naming(path), safe_open(path, framework="pt") as shard:
                 self._add(path, shard)
         if not may_be_head and (reason := refusals.for_tensors(self)):
             raise files.error(reason)
@@ -112,8 +117,15 @@ class SafetensorsWeights(LazyWeights):
             self.check_unquantised(self)
 
     def __getitem__(self, name: str) -> Tensor:
-        with self._open(self.paths[name]) as shard:
-            return shard.get_tensor(name)
+        path, mapped, self._mapped = self.paths[name], self._mapped, None
+        with self._naming(path):
+            if not (mapped and mapped[0] == path):
+                mapped = path, safe_open(path, framework="pt"), 0
+            _, shard, given = mapped
+            tensor = shard.get_tensor(name)
+        if path in self._crowded and given + tensor.nbytes < _SHARED_BYTES:
+            self._mapped = path, shard, given + tensor.nbytes
+        return tensor
 
     def check_unquantised(self, names: Iterable[str]) -> None:
         """Refuses weights that mean nothing without scales. transformers would just widen them."""
@@ -124,7 +136,9 @@ class SafetensorsWeights(LazyWeights):
                 raise self._files.error(refusals.quantised(kind))
 
     def _add(self, path: Path, shard: Any) -> None:
-        for name in shard.keys():  # noqa: SIM118  It is not a dict.
+        if len(names := shard.keys()) > _CROWDED_TENSORS:
+            self._crowded.add(path)
+        for name in names:
             if name in self and digest_tensor(self[name]) != digest_tensor(shard.get_tensor(name)):
                 places = f"{self.paths[name].name} and {path.name}"
                 raise self._files.error(f"{places} hold different values for the tensor {name}")
@@ -160,10 +174,9 @@ class SafetensorsWeights(LazyWeights):
         return refusals.for_files(names) or f"found no {SINGLE_FILE}{where}"
 
     @contextmanager
-    def _open(self, path: Path) -> Iterator[Any]:
+    def _naming(self, path: Path) -> Iterator[None]:
         try:
-            with safe_open(path, framework="pt") as shard:
-                yield shard
+            yield
         except SafetensorError as error:
             reason = f"{path.name} is truncated or damaged: {one_line(error)}"
             raise self._files.error(reason) from error

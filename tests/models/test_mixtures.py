@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from safetensors.torch import save_file
 
 from specstep import LLM, Feed, LlmRequest, ModelLoadError, SamplingParams
 from specstep.drafter.pass_cost import PassCost
+from specstep.models import weights
 from specstep.models.architecture import Architecture
+from specstep.models.files import ModelFiles
 from support.checkpoints import perturbed_checkpoint, tiny_checkpoint
 from support.families import cache_free_logits, tiny_model
 from support.heads import FEW_TOKENS, assert_drafts_follow, eagle3, head_executor
@@ -140,6 +143,16 @@ def test_an_update_in_either_layout_equals_a_fresh_load(tmp_path, quantization):
     with pytest.raises(ValueError, match=r"w2.weight' and '.*down_proj' hold the same weights"):
         llm.update_weights(new | {name: stacked[name]})
     assert logits(llm) == before
+
+
+def test_a_file_of_many_experts_is_not_parsed_for_each_of_them(tmp_path, monkeypatch):
+    tensors = {str(index): torch.full((256,), float(index)) for index in range(1024)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    read = weights.SafetensorsWeights(ModelFiles(tmp_path), may_be_head=True)
+    monkeypatch.setattr(weights, "safe_open", opening := Mock(wraps=weights.safe_open))
+    monkeypatch.setattr(weights, "_SHARED_BYTES", 256 << 10)
+    assert all(read[name].equal(tensor) for name, tensor in tensors.items())
+    assert opening.call_count == 4
 
 
 def test_the_first_guess_at_a_pass_knows_that_a_row_reads_few_experts(model):
