@@ -95,9 +95,12 @@ def current_path() -> str:
 
 
 def prefers_one_stream() -> bool:
-    """Returns whether a core of this processor reads one stream from memory faster than eight."""
+    """Returns whether a core of this processor reads one stream from memory faster than eight.
+
+    AMD's do from Zen 4 on, which brought AVX-512.
+    """
     probe = _open("probe", "portable")
-    return bool(probe and probe.is_amd())
+    return bool(probe and probe.is_amd() and probe.can_run(b"avx512"))
 
 
 def release_threads() -> None:

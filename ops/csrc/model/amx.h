@@ -21,11 +21,11 @@ inline constexpr int kMostRows<AmxInt8Format> = kAmxRows;
 
 INLINE void convert(const float* x, AmxInt8Format::Input& input) {
   convert(x, static_cast<Int8Format::Input&>(input));
-  const auto quads = read<Words>(input.values);
+  const auto quads = read<Words>(input.factors);
   constexpr int kPlanes = Int8Format::kPlanes, kQuads = Int8Format::kQuads;
   Words sorted = {};
   UNROLL for (int q = 0; q < kLanes; ++q) sorted[q % kQuads * kPlanes + q / kQuads] = quads[q];
-  std::memcpy(input.values, &sorted, sizeof sorted);
+  std::memcpy(input.factors, &sorted, sizeof sorted);
 }
 
 // The shapes of one thread's registers. They last for one `linear`, since PyTorch may set its own
@@ -105,7 +105,7 @@ inline void multiply_rows(const Tile<AmxInt8Format>& tile, int64_t rows) {
     prefetch(tile.layout.scales() + tile.ahead_of(step) / sizeof(Int8Format::Cell));
     amx_zero<R::kLowSums>(), amx_zero<R::kHighSums>();
     for (int quad = 0; quad < Int8Format::kQuads; ++quad) {
-      load_operands(tile, inputs->values + 4 * Int8Format::kPlanes * quad,
+      load_operands(tile, inputs->factors[0] + 4 * Int8Format::kPlanes * quad,
                     tile.layout.at(0, tile.first + step).quads[quad]);
       amx_dot_bytes<R::kLowSums, R::kInputs, R::kLowWeights>();
       amx_dot_bytes<R::kHighSums, R::kInputs, R::kHighWeights>();

@@ -1,156 +1,173 @@
-// The inner loops for stored formats. A cell's weights are unpacked into registers once, and stay
-// there while every row passes by. The rows' sums stay in the first-level cache.
+// The inner loops for stored formats: a few rows against one strip, over a run of cells. Each
+// vector of weights is unpacked once for all the rows, whose sums for a cell stay in registers.
 #pragma once
 
 #include "blocks.h"
 
-// The vectors of columns that are unpacked at once.
-constexpr int kCellVectors = kRegisters / 16;
-constexpr int64_t kAheadBytes = 16 << 10;
+// The cells of a run. Their scales are widened together, once for all of a chunk's tiles.
+constexpr int kRunCells = 16;
+// Two sums a row, as in `tile.h`. More rows on AVX-512 would add more build time than speed.
+constexpr int kBlockTileRows = kLanes == 4 ? 3 : kLanes == 8 ? 6 : 8;
+constexpr int kCellsAhead = 8;
 
-// One row's activations for a cell, rounded to 8 bits. Each has a cache line to itself.
-struct alignas(kCacheLine) ByteInput {
-  int8_t values[kCellInputs];
-  int32_t first_sum, first_half_sums[2];  // What the integer sums start from.
-  float scale, total;                     // `total` is what an offset multiplies.
+// One row's activations for a cell, rounded to 8 bits.
+template <int Bits>
+struct CellInput {
+  // Q6_K has a scale for each half of a cell.
+  static constexpr int kSums = Bits == 6 ? 2 : 1;
+
+  int8_t factors[LevelSum<Bits>::kPasses][kCellInputs];
+  int32_t first[2];
+  float scale, total;  // `total` is what an offset multiplies.
 
   INLINE void set(const float* x, int centre) {
     constexpr int kVectors = kCellInputs / kLanes;
-    // Compared as integers, NaN is the largest size, so it reaches the scale and the row's output.
-    Ints sizes = {};
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      sizes = kLarger(sizes, Ints(load(x + v * kLanes)) & 0x7fffffff);
-    }
-    const float largest = std::max(bit_cast<float>(reduce(sizes, kLarger)), 1e-20f);
-    const Floats inverse = splat(127 / largest);
-    Words sums = {};  // The later half's sum lies in the upper 16 bits.
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Words levels = Words(load(x + v * kLanes) * inverse + kRounder) - kRounderBits;
-      store_low_bytes(values + v * kLanes, levels);
-      sums += 2 * v < kVectors ? levels : levels << 16;
-    }
-    const uint32_t both = reduce(sums, kAdd);
-    const int32_t early = int16_t(both), late = int16_t((both - early) >> 16);
-    first_sum = kRounderBits - centre * (early + late);
-    first_half_sums[0] = kRounderBits - centre * early;
-    first_half_sums[1] = kRounderBits - centre * late;
-    scale = largest * (1.0f / 127);
-    total = scale * (early + late);
+    Floats values[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) values[v] = load(x + v * kLanes);
+    Words levels[kVectors], sums[2] = {};
+    scale = round_to_bytes(values, levels, 1e-20f);
+    store_factors(factors, levels);
+    UNROLL for (int v = 0; v < kVectors; ++v) sums[v * kSums / kVectors] += levels[v];
+    UNROLL for (int s = 0; s < kSums; ++s) first[s] = LevelSum<Bits>::first_of(sums[s], centre);
+    if (kSums == 1) total = scale * int32_t(reduce(sums[0], kAdd));
   }
 };
 
-struct alignas(kCacheLine) FloatInput {
+// FP8 keeps its activations in float32.
+template <>
+struct CellInput<kFloatBits> {
   float values[kCellInputs];
 
   INLINE void set(const float* x, int) { std::memcpy(values, x, sizeof values); }
 };
 
-// Some columns' weights for a cell, unpacked.
-template <class Format>
-struct Unpacked {
-  using Input = ByteInput;
-  using Scales = typename Format::Scales;
-  static constexpr int kCentre = Format::kCentre;
-
-  Words quads[kCellVectors][kCellQuads];
-  Scaling scalings[kCellVectors];
-
-  // `sums` has two vectors for each row.
-  INLINE void multiply(const typename Format::Half* halves, const Input* inputs, int64_t rows,
-                       Floats* sums) {
-    UNROLL for (int v = 0; v < kCellVectors; ++v) halves[v].unpack(quads[v]);
-    const Input* end = inputs + rows;
-    do {
-      multiply_row(*inputs, sums);
-      sums += 2;
-    } while (++inputs < end);
-  }
-
- private:
-  INLINE void multiply_row(const Input& input, Floats* sums) const {
-    constexpr int kRuns = Scales::kHasTwo ? 2 : 1, kRunQuads = kCellQuads / kRuns;
-    Floats scaled[kCellVectors];
-    UNROLL for (int run = 0; run < kRuns; ++run) {
-      LevelSum<Format::kBits> dots[kCellVectors];
-      const int32_t* first = kRuns == 1 ? &input.first_sum : input.first_half_sums + run;
-      UNROLL for (auto& dot : dots) dot.start(repeat<Ints, int32_t>(first));
-      UNROLL for (int place = 0; place < kRunQuads; ++place) {
-        const int q = run * kRunQuads + place;
-        const Ints quad = repeat<Ints, int32_t>(input.values + 4 * q);
-        UNROLL for (int v = 0; v < kCellVectors; ++v) dots[v].add(place, Ints(quads[v][q]), quad);
-      }
-      UNROLL for (int v = 0; v < kCellVectors; ++v) {
-        const Ints dot = dots[v].total();
-        scaled[v] = run == 0 ? scale_sum(dot, scalings[v].scale)
-                             : madd(Floats(dot) - kRounder, scalings[v].later, scaled[v]);
-      }
-    }
-    UNROLL for (int v = 0; v < kCellVectors; ++v) {
-      const Floats sum =
-          Scales::kHasOffset ? madd(scalings[v].offset, splat(input.total), sums[v]) : sums[v];
-      sums[v] = madd(scaled[v], splat(input.scale), sum);
-    }
-  }
+// A strip's scales for a cell. `second` is the `later` or the `offset` of a `Scaling`.
+struct CellScales {
+  Floats scale[2], second[2];
 };
 
-// FP8 keeps its activations in float32, and is unpacked a quarter of a cell at a time.
-template <>
-struct Unpacked<Float8Blocks> {
-  using Input = FloatInput;
-  static constexpr int kCentre = 0, kDepth = 8;
-
-  Scaling scalings[kCellVectors];
-
-  INLINE void multiply(const Float8s* halves, const Input* inputs, int64_t rows, Floats* sums) {
-#pragma GCC unroll 1
-    for (int first = 0; first < kCellInputs; first += kDepth) {
-      Floats weights[kCellVectors][kDepth];
-      UNROLL for (int v = 0; v < kCellVectors; ++v) {
-        UNROLL for (int k = 0; k < kDepth; ++k) weights[v][k] = load(halves[v].values[first + k]);
-      }
-      for (int64_t r = 0; r < rows; ++r) {
-        Floats dots[kCellVectors] = {};
-        UNROLL for (int k = 0; k < kDepth; ++k) {
-          const Floats input = splat(inputs[r].values[first + k]);
-          UNROLL for (int v = 0; v < kCellVectors; ++v) add_product(dots[v], weights[v][k], input);
-        }
-        UNROLL for (int v = 0; v < kCellVectors; ++v) {
-          sums[2 * r + v] = madd(dots[v], scalings[v].scale * 256.0f, sums[2 * r + v]);
-        }
-      }
-    }
-  }
+struct BlockTile {
+  const char* levels;  // The first cell's, in the first plane.
+  int64_t plane_bytes, cell_bytes, cells;
+  const CellScales* scales;
+  bool has_offsets;
+  const void* inputs;  // `[rows][kRunCells]`
+  Pair* sums;          // `[rows]`, added to.
 };
 
-// Adds a strip's products with `[cells][rows]` inputs to the rows' sums.
-template <class Format>
-void multiply_strip(const BlockLayout& shared_layout, int64_t strip, const void* all_inputs,
-                    int64_t rows, Pair* sums) {
-  using Half = typename Format::Half;
-  constexpr int64_t kCellBytes = 2 * sizeof(Half);
-  constexpr int64_t kRoundsAhead = ceil_div(kAheadBytes, BlockLayout::kPlanes * kCellBytes);
-  const BlockLayout layout = shared_layout;
-  const auto* inputs = static_cast<const typename Unpacked<Format>::Input*>(all_inputs);
-  const int64_t ahead = kRoundsAhead * layout.round_bytes, end = (strip + 1) * layout.cells;
-  const int64_t record_share = ceil_div(layout.record_bytes, layout.group_cells);
-  const char* record = layout.record(strip, 0);
-  for (int64_t number = strip * layout.cells; number < end; record += layout.record_bytes) {
-    const typename Format::Scales scales(record, layout.scale_dtype);
-    const int64_t count = std::min(layout.group_cells, end - number);
-    for (int64_t c = 0; c < count; ++c, ++number, inputs += rows) {
-      const char *cell = layout.cell(number), *later = opaque(cell + ahead);
-      UNROLL for (int line = 0; line < kCellBytes; line += kCacheLine) prefetch_to_second_level(later + line);
-      prefetch_to_second_level(record + kAheadBytes / 4 + c * record_share);
-      if (Format::Scales::kHasTwo) prefetch_to_second_level(record + kAheadBytes / 4 + c * record_share + 32);
-#pragma GCC unroll 1
-      for (int first = 0; first < 2; first += kCellVectors) {
-        Unpacked<Format> weights;
-        UNROLL for (int v = 0; v < kCellVectors; ++v) {
-          weights.scalings[v] = scales.at(c, (first + v) * kLanes);
+template <int Rows>
+using TileSums = Floats[Rows][2];
+
+template <int Bits>
+INLINE void prefetch_planes(const char* cell, int64_t plane_bytes) {
+  UNROLL for (int plane = 0; plane < Bits; ++plane, cell = opaque(cell + plane_bytes)) {
+    UNROLL for (size_t line = 0; line < kPieceBytes; line += kCacheLine) prefetch(cell + line);
+  }
+}
+
+// Gives the scaled products of the quads that the cell's `s`th scale is for.
+template <int Bits, int Rows>
+INLINE void multiply_quads(const char* cell, int64_t plane_bytes, const CellInput<Bits>* inputs,
+                           int s, const Floats* scales, TileSums<Rows>& products) {
+  using Sum = LevelSum<Bits>;
+  constexpr int kQuads = kCellQuads / CellInput<Bits>::kSums;
+  Ints dots[Rows][2];
+  const MaskTable* masks = opaque(&kMasks);
+  UNROLL for (int q = s * kQuads; q < (s + 1) * kQuads; ++q) {
+    Ints weights[2];
+    cell = opaque(cell);  // Loading a vector again is cheaper than keeping it.
+    if (Bits != 4 && Rows > 3) masks = opaque(masks);
+    UNROLL for (int v = 0; v < 2; ++v) {
+      weights[v] = Ints(Levels<Bits>::quad(q, cell + v * sizeof(Words), plane_bytes, masks));
+    }
+    UNROLL for (int pass = 0; pass < Sum::kPasses; ++pass) {
+      UNROLL for (Ints& each : weights) each = in_register(weights_of_pass(each, pass));
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const CellInput<Bits>& input = inputs[r * kRunCells];
+        const Ints factors = repeat<Ints, int32_t>(input.factors[pass] + 4 * q);
+        UNROLL for (int v = 0; v < 2; ++v) {
+          dots[r][v] = q == s * kQuads && pass == 0
+                           ? Sum::start(input.first + s, weights[v], factors)
+                           : Sum::add(dots[r][v], weights[v], factors);
         }
-        weights.multiply(reinterpret_cast<const Half*>(cell) + first, inputs, rows,
-                         reinterpret_cast<Floats*>(sums) + first);
       }
     }
   }
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (Ints& dot : dots[r]) dot = Sum::total(inputs[r * kRunCells].first + s, dot);
+  }
+  UNROLL for (int v = 0; v < 2; ++v) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      products[r][v] = in_register(scale_sum(dots[r][v], scales[v]));
+    }
+  }
+}
+
+template <int Bits, int Rows>
+__attribute__((noinline)) void multiply_cells(const BlockTile& tile) {
+  constexpr int kSums = CellInput<Bits>::kSums;
+  const char* cell = tile.levels;
+  const int64_t plane_bytes = tile.plane_bytes, cell_bytes = tile.cell_bytes;
+  const auto* inputs = static_cast<const CellInput<Bits>*>(tile.inputs);
+  const CellScales *scales = tile.scales, *end = scales + tile.cells;
+  for (; scales < end; ++scales, ++inputs, cell += cell_bytes) {
+    prefetch_planes<Bits>(cell + kCellsAhead * cell_bytes, plane_bytes);
+    UNROLL for (int s = 0; s < kSums; ++s) {
+      TileSums<Rows> terms;
+      inputs = opaque(inputs);
+      multiply_quads<Bits, Rows>(cell, plane_bytes, inputs, s, s ? scales->second : scales->scale,
+                                 terms);
+      Pair* sums = opaque(tile.sums);  // The registers are full, so these stay in memory.
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Floats scale = splat(inputs[r * kRunCells].scale);
+        terms[r][0] = in_register(madd(terms[r][0], scale, sums[r].low));
+        terms[r][1] = in_register(madd(terms[r][1], scale, sums[r].high));
+      }
+      if (kSums == 1 && tile.has_offsets) {
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const Floats total = splat(inputs[r * kRunCells].total);
+          UNROLL for (int v = 0; v < 2; ++v) add_product(terms[r][v], scales->second[v], total);
+        }
+      }
+      UNROLL for (int r = 0; r < Rows; ++r) sums[r].low = terms[r][0], sums[r].high = terms[r][1];
+    }
+  }
+}
+
+template <int Rows>
+__attribute__((noinline)) void multiply_float_cells(const BlockTile& tile) {
+  const auto* inputs = static_cast<const CellInput<kFloatBits>*>(tile.inputs);
+  for (int64_t c = 0; c < tile.cells; ++c, ++inputs) {
+    const char* piece = tile.levels + c * tile.cell_bytes;
+    prefetch_planes<kCellQuads>(piece + kCellsAhead * tile.cell_bytes, tile.plane_bytes);
+    TileSums<Rows> dots = {};
+#pragma GCC unroll 1
+    for (int first = 0; first < kCellInputs; first += 4, piece += tile.plane_bytes) {
+      const auto* both = reinterpret_cast<const Float8Quad*>(piece);
+      UNROLL for (int k = 0; k < 4; ++k) {
+        const Floats weights[] = {load(both[0].values[k]), load(both[1].values[k])};
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const Floats input = splat(inputs[r * kRunCells].values[first + k]);
+          UNROLL for (int v = 0; v < 2; ++v) add_product(dots[r][v], weights[v], input);
+        }
+      }
+    }
+    const Pair scale = {tile.scales[c].scale[0] * 256.0f, tile.scales[c].scale[1] * 256.0f};
+    Pair* sums = opaque(tile.sums);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      sums[r].low = madd(dots[r][0], scale.low, sums[r].low);
+      sums[r].high = madd(dots[r][1], scale.high, sums[r].high);
+    }
+  }
+}
+
+template <int Bits>
+void multiply_tile(const BlockTile& tile, int64_t rows) {
+  with_constant<kBlockTileRows>(rows, [&](auto size) {
+    if constexpr (Bits == kFloatBits) {
+      multiply_float_cells<size()>(tile);
+    } else {
+      multiply_cells<Bits, size()>(tile);
+    }
+  });
 }

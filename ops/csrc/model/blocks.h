@@ -1,24 +1,28 @@
 // The layout of a matrix in a stored format, which keeps that format's size.
 //
-// Columns go in strips, as in `matrix.h`. A *cell* holds a strip's levels for 32 inputs. Cells are
-// numbered along each strip in turn, and dealt into eight planes. The records of scales follow,
-// ordered `[strip][group]`. A group that is not a whole number of cells is padded with zeros.
+// Columns go in strips, as in `matrix.h`. A *cell* holds a strip's levels for 32 inputs, in a
+// *piece* of two vectors for each bit of a level. The pieces lie in as many planes, each ordered
+// `[strip][cell]`, or are interleaved. The records of scales follow, ordered `[strip][group]`.
+// A group that is not a whole number of cells is padded with zeros.
 #pragma once
 
 #include "levels.h"
 #include "part.h"
 
+constexpr size_t kPieceBytes = 2 * sizeof(Words);
+
 template <int Bits, class ScaleReader>
 struct IntBlocks {
-  static constexpr int kBits = Bits;
-  using Half = Levels<Bits>;  // A cell is two of them.
+  static constexpr int kBits = Bits, kPlanes = Bits;
   using Scales = ScaleReader;
-  // What is stored for a level of zero.
-  static constexpr int kCentre = !Scales::kCentred ? 0 : Bits == 8 ? kByteOffset : 1 << (Bits - 1);
+  // What is stored for a level of zero. Levels of 8 bits are stored as `dot_bytes` wants them.
+  static constexpr int kCentre = Scales::kCentred && Bits < 8 ? 1 << (Bits - 1) : 0;
+  // `LevelSum` needs 5 bits centred. The offsets make up for it.
+  static constexpr int kSummedCentre = Bits == 5 ? 16 : kCentre;
 };
 
 struct Float8Blocks {
-  using Half = Float8s;
+  static constexpr int kBits = kFloatBits, kPlanes = kCellQuads, kCentre = 0, kSummedCentre = 0;
   using Scales = FloatScales<false>;
 };
 
@@ -45,14 +49,12 @@ void with_block_format(const Blocks& blocks, Body body) {
 }
 
 struct BlockLayout {
-  static constexpr int kPlanes = 8;
-
   char *data, *records;
   Dtype scale_dtype;
   int64_t inputs, group_size, strips, groups, group_cells;
   int64_t cells;  // In a strip.
-  int64_t cell_bytes = 0, record_bytes = 0;
-  int64_t plane_bytes, round_bytes;  // From a cell to the next plane's, and to the next of its own.
+  int64_t planes = 0, record_bytes = 0;
+  int64_t plane_bytes, cell_bytes;  // From a piece to the next of its cell, and of its plane.
 
   explicit BlockLayout(const Matrix& matrix)
       : data(matrix.data),
@@ -65,21 +67,21 @@ struct BlockLayout {
         cells((groups - 1) * group_cells +
               ceil_div(inputs - (groups - 1) * group_size, kCellInputs)) {
     with_block_format(matrix.blocks, [&](auto format) {
-      cell_bytes = 2 * sizeof(typename decltype(format)::Half);
+      planes = format.kPlanes;
       record_bytes = decltype(format)::Scales::bytes(scale_dtype);
     });
-    const int64_t rounds = ceil_div(strips * cells, kPlanes);
-    plane_bytes = matrix.interleaved ? cell_bytes : staggered(rounds * cell_bytes, kPlanes);
-    round_bytes = matrix.interleaved ? kPlanes * cell_bytes : cell_bytes;
-    records = data + (matrix.interleaved ? rounds * round_bytes : kPlanes * plane_bytes);
+    const int64_t dense_bytes = strips * cells * kPieceBytes;
+    plane_bytes = matrix.interleaved ? kPieceBytes : staggered(dense_bytes, 8);
+    cell_bytes = matrix.interleaved ? planes * kPieceBytes : kPieceBytes;
+    records = data + planes * (matrix.interleaved ? dense_bytes : plane_bytes);
   }
 
   int64_t bytes() const { return record(strips, 0) - data; }
   char* record(int64_t strip, int64_t group) const {
     return records + (strip * groups + group) * record_bytes;
   }
-  INLINE char* cell(uint64_t number) const {
-    return data + number % kPlanes * plane_bytes + number / kPlanes * round_bytes;
+  char* cell(int64_t strip, int64_t number) const {
+    return data + (strip * cells + number) * cell_bytes;
   }
 
   // Which of a row's levels a strip's cell holds.

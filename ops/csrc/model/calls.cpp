@@ -68,7 +68,7 @@ SPECSTEP_EXPORT Fault replay(ReplayCall* call, int64_t threads) {
     if (const Fault fault = check_attention(Bound{*call, *step}.attention())) return fault;
   }
   std::atomic<const Step*> late{nullptr};
-  Team::run(threads, [&](const Team& team) {
+  Team::run_governed(threads, [&](const Team& team) {
     for (const Step* step = begin; step < end; ++step) {
       if (!Bound{*call, *step}.run(team)) late = step;
       if (step + 1 < end && step[1].kind == kLinear) {

@@ -18,17 +18,9 @@ INLINE void convert(const float* x, Int8Format::Input& input) {
   Floats values[kVectors];
   UNROLL for (int v = 0; v < kVectors; ++v) values[v] = load(x + v * kLanes);
   hadamard(values);
-  // Compared as integers, NaN is the largest size, so it reaches the scale and the row's output.
-  Ints sizes = {};
-  UNROLL for (Floats value : values) sizes = kLarger(sizes, Ints(value) & 0x7fffffff);
-  const float largest = std::max(bit_cast<float>(reduce(sizes, kLarger)), 1e-28f);
-  const Floats inverse = splat(127 / largest);
-  Words sums = {};
-  UNROLL for (int v = 0; v < kVectors; ++v) {
-    const Words levels = Words(values[v] * inverse + kRounder) - kRounderBits;
-    store_low_bytes(input.values + v * kLanes, levels);
-    sums += levels;
-  }
-  input.scale = largest * (1.0f / 127);
-  input.first_sum = kRounderBits - kByteOffset * reduce(sums, kAdd);
+  Words levels[kVectors], sums = {};
+  input.scale = round_to_bytes(values, levels, 1e-28f);
+  store_factors(input.factors, levels);
+  UNROLL for (Words level : levels) sums += level;
+  input.first_sum = kRounderBits - unsigned_excess(sums);
 }

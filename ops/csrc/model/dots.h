@@ -3,106 +3,78 @@
 
 #include "numerics.h"
 
-using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+// Each lane holds a *quad*: the weights of four inputs, or those inputs, which lie in [-127, 127].
+//
+// VNNI multiplies quads in one instruction, but wants one side unsigned. Elsewhere 8-bit weights go
+// in two passes over 16-bit numbers. Two neighbouring bytes, the first unsigned, read as
+// `first + 256 second`. One pass multiplies that by the first input. The other multiplies `second`
+// by what is then missing: the second input less 256 times the first.
+constexpr int kBytePasses = kHasVnni ? 1 : 2;
+// Flipping these bits of a quad adds 128 to the weights that are read as unsigned.
+constexpr uint32_t kUnsignedBits = kHasVnni ? 0x80808080 : 0x00800080;
 
-// `dot_bytes` adds to each lane the products of its four weights and four inputs. Inputs lie in
-// [-127, 127]. A weight is stored with `kByteOffset` added, since VNNI wants one side unsigned.
-// Elsewhere the weight's sign moves to the input, which keeps the 16-bit pair sums in range.
-#if defined(__AVX512VNNI__)
-
-constexpr int kByteOffset = 128;
-INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
-  // Given the intrinsic, GCC 12 copies the sum to another register and back around each use.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
-  return sum;
+// By how much that raises a dot product, given its inputs summed lane by lane.
+INLINE int32_t unsigned_excess(Words sums) {
+  return 128 * reduce(kHasVnni ? sums : sums & Words((lane_numbers() & 1) - 1), kAdd);
 }
 
-#elif defined(__AVX512F__)
-
-constexpr int kByteOffset = 0;
-INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
-  const auto w = __m512i(weights), x = __m512i(inputs);
-  const auto flipped = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
-  const auto pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), flipped);
-  return in_register(sum + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))));
-}
-
-#elif defined(__AVX2__)
-
-constexpr int kByteOffset = 0;
-INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
-  const auto w = __m256i(weights), x = __m256i(inputs);
-  const auto pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
-  return in_register(sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
-}
-
-#else
-
-constexpr int kByteOffset = 0;
-INLINE Ints dot_bytes(Ints weights, Ints inputs, Ints sum) {
-  const auto w = Shorts(weights), x = Shorts(inputs);
-  const auto low = [](Shorts bytes) { return ((bytes & 0xff) ^ 0x80) - 0x80; };
-  const auto pairs = Ints(low(w) * low(x) + (w >> 8) * (x >> 8));
-  return sum + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
-}
-
-#endif
-
-// Without VNNI, products of small unsigned levels are summed in 16 bits for as long as they fit.
-#if defined(__AVX512F__)
-
-INLINE Shorts dot_pairs(Ints levels, Ints inputs) {
-  return Shorts(_mm512_maddubs_epi16(__m512i(levels), __m512i(inputs)));
-}
-INLINE Ints join_pairs(Shorts sums) {
-  return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1)));
-}
-
-#elif defined(__AVX2__)
-
-INLINE Shorts dot_pairs(Ints levels, Ints inputs) {
-  return Shorts(_mm256_maddubs_epi16(__m256i(levels), __m256i(inputs)));
-}
-INLINE Ints join_pairs(Shorts sums) {
-  return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
-}
-
-#else
-
-INLINE Shorts dot_pairs(Ints levels, Ints inputs) {
-  const auto w = Shorts(levels), x = Shorts(inputs);
-  return (w & 0xff) * (((x & 0xff) ^ 0x80) - 0x80) + (w >> 8) * (x >> 8);
-}
-INLINE Ints join_pairs(Shorts sums) { return (Ints(Words(sums) << 16) >> 16) + (Ints(sums) >> 16); }
-
-#endif
-
-// Sums the products of a run of quads. Levels of under 8 bits are unsigned, and others are as
-// `dot_bytes` wants them.
-template <int Bits>
-class LevelSum {
- public:
-  INLINE void start(Ints first) { sum_ = first; }
-
-  // `place` counts this sum's quads from 0.
-  INLINE void add(int place, Ints levels, Ints inputs) {
-    if constexpr (!kInShorts) {
-      sum_ = dot_bytes(levels, inputs, sum_);
-    } else if (place % kRun) {
-      pairs_ = in_register(pairs_ + dot_pairs(levels, inputs));
-    } else {
-      if (place) sum_ = total();
-      pairs_ = dot_pairs(levels, inputs);
+// Writes what each pass multiplies by.
+template <int Passes, int Count>
+INLINE void store_factors(int8_t (&factors)[Passes][Count], const Words (&inputs)[Count / kLanes]) {
+  store_as_bytes(factors[0], inputs);
+  if constexpr (Passes == 2) {
+    using Pairs = int16_t __attribute__((vector_size(std::min(Count, 4 * kLanes))));
+    using UnsignedPairs = uint16_t __attribute__((vector_size(sizeof(Pairs))));
+    UNROLL for (int at = 0; at < Count; at += sizeof(Pairs)) {
+      const auto both = read<Pairs>(factors[0] + at), raised = Pairs(UnsignedPairs(both) << 8);
+      const Pairs first = raised >> 8, rest = (both >> 8) - raised;
+      std::memcpy(factors[0] + at, &first, sizeof first);
+      std::memcpy(factors[1] + at, &rest, sizeof rest);
     }
   }
+}
 
-  INLINE Ints total() const { return kInShorts ? sum_ + join_pairs(pairs_) : sum_; }
+INLINE Ints weights_of_pass(Ints quads, int pass) { return pass ? Ints(Shorts(quads) >> 8) : quads; }
 
- private:
-  static constexpr bool kInShorts = Bits < 8 && kByteOffset == 0;
-  static constexpr int kRun = kInShorts ? 128 >> Bits : 1;
-  Ints sum_ = {};
-  Shorts pairs_ = {};
+INLINE Ints dot_bytes(Ints weights, Ints factors, Ints sum) {
+  if constexpr (kHasVnni) return add_quad_products(sum, weights, factors);
+  return in_register(Ints(Words(sum) + Words(dot_shorts(Shorts(weights), Shorts(factors)))));
+}
+
+// Sums the products of a run of quads, to which `total` adds `kRounderBits`. Levels of under 8 bits
+// are unsigned, and stand for themselves less a `centre`.
+//
+// Without VNNI those are summed in 16 bits. Sums of 5 and 6 bits may wrap on the way, but they
+// start from what the centre takes off, and so end within range.
+template <int Bits>
+struct LevelSum {
+  static constexpr bool kInShorts = Bits < 8 && !kHasVnni, kWraps = kInShorts && Bits > 4;
+  static constexpr int kPasses = Bits == 8 ? kBytePasses : 1;
+
+  // Gives the `first` that the others take, from the run's inputs summed lane by lane.
+  static INLINE int32_t first_of(Words sums, uint32_t centre) {
+    if (Bits == 8) return kRounderBits - unsigned_excess(sums);
+    if (!kWraps) return kRounderBits - centre * reduce(sums, kAdd);
+    const uint32_t both = reduce((lane_numbers() & 2) == 0 ? sums : sums << 16, kAdd);
+    return (-centre * both & 0xffff) | -centre * ((both + 0x8000) & 0xffff0000);
+  }
+
+  static INLINE Ints start(const int32_t* first, Ints levels, Ints factors) {
+    if (kInShorts && !kWraps) return in_register(Ints(dot_pairs(levels, factors)));
+    return add(repeat<Ints, int32_t>(first), levels, factors);
+  }
+
+  static INLINE Ints add(Ints sum, Ints levels, Ints factors) {
+    using Wrapping = uint16_t __attribute__((vector_size(sizeof sum)));
+    if (!kInShorts) return dot_bytes(levels, factors, sum);
+    return in_register(Ints(Wrapping(sum) + Wrapping(dot_pairs(levels, factors))));
+  }
+
+  static INLINE Ints total(const int32_t* first, Ints sum) {
+    if (!kInShorts) return sum;
+    const Ints joined = dot_shorts(Shorts(sum), Shorts{} + 1);
+    return in_register(joined + (kWraps ? Ints{} + kRounderBits : repeat<Ints, int32_t>(first)));
+  }
 };
 
 // An integer sum that started from `kRounderBits` reads as the float `kRounder + sum`, so one

@@ -6,54 +6,75 @@
 // The inputs whose weights are unpacked together, and whose activations share a scale.
 constexpr int kCellInputs = 32, kCellQuads = kCellInputs / 4;
 
-// One vector of columns by 32 inputs. Unpacked, it is eight *quads*: vectors whose lanes hold the
-// levels of four inputs, a byte each. The first quads lie in the low bits of the stored bytes,
-// and the others, end to end, in the bits above those.
-template <int Bits>
-struct Levels {
-  Words stored[Bits];
+// Runs of `count` bits from the `first` on, in every byte. The tiles have no registers for them.
+struct MaskTable {
+  alignas(kCacheLine) uint32_t of[6][7][kLanes] = {};
 
-  INLINE void unpack(Words (&quads)[kCellQuads]) const {
-    Words loaded[Bits];
-    UNROLL for (int v = 0; v < Bits; ++v) loaded[v] = in_register(stored[v]);
-    UNROLL for (int q = 0; q < kCellQuads; ++q) {
-      quads[q] = q < Bits ? loaded[q] & mask(0, Bits) : Words{};
-    }
-    for_each_piece([&](int q, int v, int shift, uint32_t bits) INLINE_LAMBDA {
-      quads[q] |= loaded[v] >> shift & bits;
-    });
-  }
-
-  INLINE void pack(const Words (&quads)[kCellQuads]) {
-    UNROLL for (int v = 0; v < Bits; ++v) stored[v] = quads[v];
-    for_each_piece([&](int q, int v, int shift, uint32_t bits) INLINE_LAMBDA {
-      stored[v] |= (quads[q] & bits) << shift;
-    });
-  }
-
- private:
-  static constexpr uint32_t mask(int first, int count) {
-    return (((1u << count) - 1) << first) * 0x01010101;
-  }
-
-  // Calls `body` for the `bits` of each later quad that lie, shifted up, in each stored vector.
-  template <class Body>
-  static INLINE void for_each_piece(Body body) {
-    constexpr int kSpare = 8 - Bits;
-    UNROLL for (int q = Bits; q < kCellQuads; ++q) {
-      UNROLL for (int v = 0; v < Bits; ++v) {
-        const int of_quad = (q - Bits) * Bits, of_vector = v * kSpare;
-        const int begin = std::max(of_quad, of_vector);
-        const int count = std::min(of_quad + Bits, of_vector + kSpare) - begin;
-        if (count > 0) body(q, v, Bits + of_quad - of_vector, mask(begin - of_quad, count));
+  constexpr MaskTable() {
+    for (int first = 0; first < 6; ++first) {
+      for (int count = 0; first + count <= 6; ++count) {
+        for (uint32_t& lane : of[first][count]) lane = (((1u << count) - 1) << first) * 0x01010101;
       }
     }
   }
 };
+inline constexpr MaskTable kMasks;
 
-// One vector of columns by 32 inputs, in FP8.
-struct Float8s {
-  Float8 values[kCellInputs][kLanes];
+// One vector of columns by 32 inputs, in `Bits` vectors that lie `stride` bytes apart. Unpacked, it
+// is eight quads. The first quads lie in the low bits of the stored bytes, and the others, end to
+// end, in the bits above those.
+template <int Bits>
+struct Levels {
+  static INLINE Words quad(int q, const void* stored, int64_t stride, const MaskTable* masks) {
+    const auto vector = [&](int v) INLINE_LAMBDA {
+      return read<Words>(static_cast<const char*>(stored) + v * stride);
+    };
+    if constexpr (Bits == 8) return vector(q);
+    if (q < Bits) return vector(q) & read<Words>(masks->of[0][Bits]);
+    Words joined = {};
+    for_each_piece(q, [&](int v, int shift, int first, int count) INLINE_LAMBDA {
+      joined |= vector(v) >> shift & read<Words>(masks->of[first][count]);
+    });
+    return joined;
+  }
+
+  static INLINE void unpack(const void* stored, int64_t stride, Words (&quads)[kCellQuads]) {
+    const MaskTable* masks = opaque(&kMasks);
+    UNROLL for (int q = 0; q < kCellQuads; ++q) quads[q] = quad(q, stored, stride, masks);
+  }
+
+  static INLINE void pack(const Words (&quads)[kCellQuads], void* stored, int64_t stride) {
+    Words vectors[Bits];
+    UNROLL for (int v = 0; v < Bits; ++v) vectors[v] = quads[v];
+    UNROLL for (int q = Bits; q < kCellQuads; ++q) {
+      for_each_piece(q, [&](int v, int shift, int first, int count) INLINE_LAMBDA {
+        vectors[v] |= (quads[q] & read<Words>(kMasks.of[first][count])) << shift;
+      });
+    }
+    UNROLL for (int v = 0; v < Bits; ++v) {
+      std::memcpy(static_cast<char*>(stored) + v * stride, vectors + v, sizeof(Words));
+    }
+  }
+
+ private:
+  // Calls `body` for the `count` bits of a later quad, from its `first` on, that lie shifted up in
+  // each stored vector.
+  template <class Body>
+  static INLINE void for_each_piece(int q, Body body) {
+    constexpr int kSpare = 8 - Bits;
+    UNROLL for (int v = 0; v < Bits; ++v) {
+      const int of_quad = (q - Bits) * Bits, of_vector = v * kSpare;
+      const int begin = std::max(of_quad, of_vector);
+      const int count = std::min(of_quad + Bits, of_vector + kSpare) - begin;
+      if (count > 0) body(v, Bits + of_quad - of_vector, begin - of_quad, count);
+    }
+  }
+};
+
+// In place of a number of bits, this stands for FP8, which stores a cell in eight of these.
+constexpr int kFloatBits = 0;
+struct Float8Quad {
+  Float8 values[4][kLanes];
 };
 
 // A weight is `level * scale + offset`. Where a cell has two scales, `later` is for its last 16.
@@ -70,7 +91,7 @@ inline int64_t float_bytes(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
 template <bool HasZeros>
 class FloatScales {
  public:
-  static constexpr bool kCentred = true, kHasOffset = HasZeros, kHasTwo = false;
+  static constexpr bool kCentred = true, kHasOffset = HasZeros, kHasTwo = false, kMayBeOneCell = true;
   static int64_t bytes(Dtype dtype) { return kStripWidth * (float_bytes(dtype) + HasZeros); }
 
   INLINE FloatScales(const char* record, Dtype dtype) : record_(record), dtype_(dtype) {}
@@ -97,7 +118,7 @@ class FloatScales {
 // Q5_1's scale and least weight.
 class MinScales {
  public:
-  static constexpr bool kCentred = false, kHasOffset = true, kHasTwo = false;
+  static constexpr bool kCentred = false, kHasOffset = true, kHasTwo = false, kMayBeOneCell = true;
   struct Record {
     Float16 scales[kStripWidth], mins[kStripWidth];
   };
@@ -116,41 +137,40 @@ class MinScales {
 // Q4_K's and Q5_K's: for each of eight cells, 6-bit multiples of two floats.
 class SixBitScales {
  public:
-  static constexpr bool kCentred = false, kHasOffset = true, kHasTwo = false;
+  static constexpr bool kCentred = false, kHasOffset = true, kHasTwo = false, kMayBeOneCell = false;
   struct Multiples {
     int8_t scales[8][kStripWidth], mins[8][kStripWidth];
   };
   struct Record {
     Float16 scale_units[kStripWidth], min_units[kStripWidth];
-    Levels<6> multiples;  // The bytes of a `Multiples`.
+    Words multiples[6];  // The bytes of a `Multiples`, as `Levels<6>`.
   };
   static int64_t bytes(Dtype) { return sizeof(Record); }
 
   INLINE SixBitScales(const char* bytes, Dtype) {
     const auto& record = *reinterpret_cast<const Record*>(bytes);
-    record.multiples.unpack(multiples_);
-    UNROLL for (int column = 0; column < kStripWidth; column += kLanes) {
-      store(scale_units_ + column, load(record.scale_units + column));
-      store(min_units_ + column, -load(record.min_units + column));
+    Levels<6>::unpack(record.multiples, sizeof(Words), multiples_);
+    UNROLL for (int v = 0; v < 2; ++v) {
+      scale_units_[v] = load(record.scale_units + v * kLanes);
+      min_units_[v] = -load(record.min_units + v * kLanes);
     }
   }
 
   INLINE Scaling at(int64_t cell, int column) const {
-    const auto& [multiples, scale_units, min_units] = *opaque(this);  // Registers are scarce.
-    const auto* scales = reinterpret_cast<const int8_t*>(multiples) + cell * kStripWidth + column;
-    return {load(scale_units + column) * load(scales), Floats{},
-            load(min_units + column) * load(scales + sizeof(Multiples::scales))};
+    const auto* scales = reinterpret_cast<const int8_t*>(multiples_) + cell * kStripWidth + column;
+    return {scale_units_[column / kLanes] * load(scales), Floats{},
+            min_units_[column / kLanes] * load(scales + sizeof(Multiples::scales))};
   }
 
  private:
   Words multiples_[kCellQuads];
-  float scale_units_[kStripWidth], min_units_[kStripWidth];
+  Floats scale_units_[2], min_units_[2];
 };
 
 // Q6_K's: for each 16 inputs of eight cells, a signed multiple of one float.
 class ByteScales {
  public:
-  static constexpr bool kCentred = true, kHasOffset = false, kHasTwo = true;
+  static constexpr bool kCentred = true, kHasOffset = false, kHasTwo = true, kMayBeOneCell = false;
   struct Record {
     Float16 units[kStripWidth];
     int8_t multiples[16][kStripWidth];

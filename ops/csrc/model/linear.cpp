@@ -17,7 +17,7 @@ constexpr int64_t kBlockBytes = kRegisters * 16 << 10;
 constexpr int64_t kClaimColumns = 512;
 // How far ahead of a lone tile each plane is prefetched. AVX-512 without VNNI means Skylake, where
 // half the distance takes about 5% off a pass of 6 to 14 rows.
-constexpr int64_t kPrefetchBytes = kLanes == 16 && kByteOffset == 0 ? 512 : 1024;
+constexpr int64_t kPrefetchBytes = kLanes == 16 && !kHasVnni ? 512 : 1024;
 // Several tiles take turns at this much of a strip, which stays in the first-level cache.
 // Narrower vectors read slowly enough for the second level, and only lose by short turns.
 constexpr int64_t kRunBytes = kLanes == 16 ? 16 << 10 : 8 << 20;

@@ -92,14 +92,14 @@ struct Int8Format {
   using Scales = FloatCell<Bfloat16>;
   static constexpr int kScaleBytes = sizeof(Scales);
   // VNNI's products outrun its loads, so rows go in twins, which share them. See `tile.h`.
-  static constexpr bool kTwins = kByteOffset != 0;
+  static constexpr bool kTwins = kHasVnni;
   struct Cell {
     struct {
       Ints low, high;
     } quads[kQuads];
   };
   struct Input {
-    int8_t values[kDepth];
+    int8_t factors[kBytePasses][kDepth];
     float scale;
     int32_t first_sum;  // What the integer sums start from.
   };

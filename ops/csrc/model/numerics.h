@@ -74,6 +74,20 @@ INLINE void hadamard(Floats (&values)[Count]) {
   }
 }
 
+// Rounds values to levels in [-127, 127], and returns their scale. `least` bounds their size.
+template <int Count>
+INLINE float round_to_bytes(const Floats (&values)[Count], Words (&levels)[Count], float least) {
+  // Compared as integers, NaN is the largest size, so it reaches the scale and the row's output.
+  Ints sizes = {};
+  UNROLL for (Floats value : values) sizes = kLarger(sizes, Ints(value) & 0x7fffffff);
+  const float largest = std::max(bit_cast<float>(reduce(sizes, kLarger)), least);
+  const Floats inverse = splat(127 / largest);
+  UNROLL for (int v = 0; v < Count; ++v) {
+    levels[v] = Words(values[v] * inverse + kRounder) - kRounderBits;
+  }
+  return largest * (1.0f / 127);
+}
+
 // Writes `norm(x)` to `out`, which may be `x`.
 inline void apply_norm(const Norm& norm, const float* x, float* out) {
   const int64_t size = norm.size;

@@ -70,10 +70,10 @@ Floats choose_scale(const Floats (&weights)[kGroup]) {
 INLINE Ints round_four(const Floats* weights, Floats inverse_scale) {
   Words bytes = {};
   UNROLL for (int i = 0; i < 4; ++i) {
-    const auto level = Words(nearest_level(weights[i], inverse_scale) + (kRounder + kByteOffset));
+    const auto level = Words(nearest_level(weights[i], inverse_scale) + kRounder);
     bytes |= (level & 0xff) << (8 * i);
   }
-  return Ints(bytes);
+  return Ints(bytes ^ kUnsignedBits);
 }
 
 template <class T>
@@ -156,7 +156,7 @@ void read_row(const Layout<Int8Format>& layout, int64_t output, int64_t inputs, 
     for (int k = 0; k < kGroup; ++k) {
       const auto* quad = &layout.at(k / 4 / kQuads, index).quads[k / 4 % kQuads];
       const uint8_t byte = reinterpret_cast<const uint8_t*>(quad)[4 * column + k % 4];
-      levels[k / kLanes][k % kLanes] = int8_t(byte - kByteOffset);
+      levels[k / kLanes][k % kLanes] = int8_t(byte ^ kUnsignedBits >> k % 4 * 8);
     }
     hadamard(levels);
     const float scale = lane(layout.scales()[index].widen(), column);

@@ -72,10 +72,13 @@ class Packer {
   }
 
   // This vector's half of one of the group's cells.
-  template <class Half>
-  Half& half(int64_t cell) const {
-    char* both = layout_.cell(strip_ * layout_.cells + group_ * layout_.group_cells + cell);
-    return reinterpret_cast<Half*>(both)[column_ / kLanes];
+  char* half(int64_t cell) const {
+    return layout_.cell(strip_, group_ * layout_.group_cells + cell) + column_ * sizeof(uint32_t);
+  }
+
+  template <int Bits>
+  __attribute__((noinline)) void put(int64_t cell, const Quads& quads) const {
+    Levels<Bits>::pack(quads, half(cell), layout_.plane_bytes);
   }
 
   Range levels_of(int64_t cell) const {
@@ -85,9 +88,9 @@ class Packer {
 
   void pack_q8(int64_t block) const {
     source_.copy(block, record<Float16>() + column_);
-    for (int q = 0; q < kCellQuads; ++q) {
-      half<Levels<8>>(0).stored[q] = source_.word(block + 2 + 4 * q) ^ kByteOffset * kLowBits;
-    }
+    Quads quads;
+    for (int q = 0; q < kCellQuads; ++q) quads[q] = source_.word(block + 2 + 4 * q) ^ kUnsignedBits;
+    put<8>(0, quads);
   }
 
   // Q4_0, Q5_0 and Q5_1: a scale, perhaps a least weight, perhaps the fifth bits, and nibbles.
@@ -100,11 +103,11 @@ class Packer {
       const Words both = source_.word(nibbles + 4 * q);
       quads[q] = both & kNibbles, quads[q + 4] = both >> 4 & kNibbles;
     }
-    if (!has_fifth) return half<Levels<4>>(0).pack(quads);
+    if (!has_fifth) return put<4>(0, quads);
     const Words bits = source_.word(fifths);
     // The product moves each of four bits to the foot of a byte.
     for (int q = 0; q < kCellQuads; ++q) quads[q] |= ((bits >> 4 * q & 15) * 0x204081 & kLowBits) << 4;
-    half<Levels<5>>(0).pack(quads);
+    put<5>(0, quads);
   }
 
   // Q4_K and Q5_K. Two cells share each run of 32 bytes.
@@ -121,7 +124,7 @@ class Packer {
         for (int q = 0; q < kCellQuads; ++q) {
           quads[q] = (both[q] >> c % 2 * 4 & kNibbles) | (fifths[q] >> c & kLowBits) << 4;
         }
-        has_fifth ? half<Levels<5>>(c).pack(quads) : half<Levels<4>>(c).pack(quads);
+        has_fifth ? put<5>(c, quads) : put<4>(c, quads);
       }
     }
   }
@@ -131,7 +134,7 @@ class Packer {
     source_.copy(block, to.scale_units + column_);
     source_.copy(block + 2, to.min_units + column_);
     Quads both_vectors;
-    to.multiples.unpack(both_vectors);
+    Levels<6>::unpack(to.multiples, sizeof(Words), both_vectors);
     auto* multiples = reinterpret_cast<uint8_t*>(both_vectors) + column_;
     const Words nibbles = source_.word(block + 12);
     for (int kind = 0; kind < 2; ++kind) {  // Scales, then least weights.
@@ -143,7 +146,7 @@ class Packer {
         store_low_bytes(reinterpret_cast<int8_t*>(multiples), multiple);
       }
     }
-    to.multiples.pack(both_vectors);
+    Levels<6>::pack(both_vectors, to.multiples, sizeof(Words));
   }
 
   // Q6_K. Each four cells share 64 bytes of nibbles and 32 of upper bits.
@@ -159,7 +162,7 @@ class Packer {
         const Words high = source_.word(block + 128 + 32 * four + 4 * q) >> 2 * c;
         quads[q] = (low & kNibbles) | (high & 3 * kLowBits) << 4;
       }
-      half<Levels<6>>(cell).pack(quads);
+      put<6>(cell, quads);
     }
   }
 
@@ -174,9 +177,9 @@ class Packer {
       Quads quads = {};
       read_levels(levels_of(cell), bits, quads);
       if (bits == 8) {
-        for (Words& quad : quads) quad ^= kSignBits ^ kByteOffset * kLowBits;
+        for (Words& quad : quads) quad ^= kSignBits ^ kUnsignedBits;
       }
-      bits == 8 ? half<Levels<8>>(cell).pack(quads) : half<Levels<4>>(cell).pack(quads);
+      bits == 8 ? put<8>(cell, quads) : put<4>(cell, quads);
     }
   }
 
@@ -209,8 +212,8 @@ class Packer {
       Quads quads = {};
       read_levels(levels_of(cell), 8, quads);
       for (int k = 0; k < kCellInputs; ++k) {
-        auto* to = reinterpret_cast<int8_t*>(half<Float8s>(cell).values[k]);
-        store_low_bytes(to, quads[k / 4] >> k % 4 * 8);
+        auto* to = reinterpret_cast<Float8Quad*>(half(cell) + k / 4 * layout_.plane_bytes);
+        store_low_bytes(reinterpret_cast<int8_t*>(to->values[k % 4]), quads[k / 4] >> k % 4 * 8);
       }
       for (Words quad : quads) nans |= ((quad & ~kSignBits) + kLowBits) & kSignBits;
     }
@@ -254,7 +257,7 @@ class Packer {
     for (int k = 0; k < kCellInputs; ++k) {
       quads[k / 4] |= (Words(nearest(weights[k] / scale) + (kRounder + 8)) & 15) << k % 4 * 8;
     }
-    half<Levels<4>>(0).pack(quads);
+    put<4>(0, quads);
   }
 
   const PackCall& call_;
@@ -266,15 +269,19 @@ class Packer {
 
 // Gives one lane's levels, less the level of zero.
 template <class Format>
-void read_lane(const typename Format::Half& half, int lane, float (&levels)[kCellInputs]) {
+void read_lane(const char* half, int64_t plane_bytes, int lane, float (&levels)[kCellInputs]) {
   if constexpr (std::is_same_v<Format, Float8Blocks>) {
-    for (int k = 0; k < kCellInputs; ++k) levels[k] = load(half.values[k])[lane] * 256;
+    for (int k = 0; k < kCellInputs; ++k) {
+      const auto* quad = reinterpret_cast<const Float8Quad*>(half + k / 4 * plane_bytes);
+      levels[k] = load(quad->values[k % 4])[lane] * 256;
+    }
   } else {
     Quads quads;
-    half.unpack(quads);
+    Levels<Format::kBits>::unpack(half, plane_bytes, quads);
 #pragma GCC unroll 1
     for (int k = 0; k < kCellInputs; ++k) {
-      levels[k] = int8_t((quads[k / 4][lane] >> k % 4 * 8) - Format::kCentre);
+      const uint32_t quad = quads[k / 4][lane] ^ (Format::kBits == 8 ? kUnsignedBits : 0);
+      levels[k] = int8_t((quad >> k % 4 * 8) - Format::kCentre);
     }
   }
 }
@@ -301,8 +308,8 @@ void read_block_row(const Matrix& matrix, int64_t output, float* out) {
     Scaling scaling = {};
     with_block_format(matrix.blocks, [&](auto format) {
       using Format = decltype(format);
-      const char* both = layout.cell(strip * layout.cells + cell);
-      read_lane<Format>(reinterpret_cast<const typename Format::Half*>(both)[half], lane, levels);
+      const char* stored = layout.cell(strip, cell) + half * sizeof(Words);
+      read_lane<Format>(stored, layout.plane_bytes, lane, levels);
       const char* record = layout.record(strip, cell / layout.group_cells);
       const typename Format::Scales scales(record, layout.scale_dtype);
       scaling = scales.at(cell % layout.group_cells, half * kLanes);

@@ -1,6 +1,7 @@
 // The threads of one parallel region, which may run many kernels before they part.
 #pragma once
 
+#include <ctime>
 #include <thread>
 
 #ifdef _OPENMP
@@ -10,7 +11,14 @@ inline int omp_get_thread_num() { return 0; }
 inline int omp_get_num_threads() { return 1; }
 #endif
 
+#include "governor.h"
 #include "runtime.h"
+
+inline double seconds_on(clockid_t clock) {
+  timespec time;
+  clock_gettime(clock, &time);
+  return time.tv_sec + 1e-9 * time.tv_nsec;
+}
 
 // One thread's view of its team. Every thread must call `wait` and `share` in the same order.
 class Team {
@@ -24,6 +32,23 @@ class Team {
     Shared shared(scratch);
 #pragma omp parallel num_threads(threads)
     body(Team(shared));
+  }
+
+  // The same for a whole pass, on fewer threads while other processes take their cores.
+  template <class Body>
+  static void run_governed(int64_t asked, Body body) {
+    static thread_local Governor governor;
+    const double start = seconds_on(CLOCK_MONOTONIC);
+    const int64_t threads = governor.threads(asked, start);
+    std::atomic<int64_t> lost_nanoseconds{0};
+    run(threads, [&](const Team& team) {
+      const double ran_before = seconds_on(CLOCK_THREAD_CPUTIME_ID);
+      body(team);
+      const double ran = seconds_on(CLOCK_THREAD_CPUTIME_ID) - ran_before;
+      lost_nanoseconds += int64_t(1e9 * (seconds_on(CLOCK_MONOTONIC) - start - ran - team.slept_));
+    });
+    const double end = seconds_on(CLOCK_MONOTONIC);
+    governor.note(threads, end - start, 1e-9 * lost_nanoseconds, end);
   }
 
   // Waits for the others, and starts `claim` from 0 again. It spins, because OpenMP's barrier
@@ -51,7 +76,9 @@ class Team {
         std::this_thread::yield();
       } else {
         // Whoever is late has lost its core, and may need this one.
+        const double start = seconds_on(CLOCK_MONOTONIC);
         std::this_thread::sleep_for(std::chrono::microseconds(20));
+        slept_ += std::min(seconds_on(CLOCK_MONOTONIC) - start, kLongestSleep);
       }
     }
   }
@@ -91,6 +118,7 @@ class Team {
 
  private:
   static constexpr int64_t kSpins = 1000;
+  static constexpr double kLongestSleep = 200e-6;  // Beyond it, the sleeper waited for a core.
 
   struct Shared {
     explicit Shared(Scratch& memory) : scratch(memory) {}
@@ -107,4 +135,5 @@ class Team {
       : index(omp_get_thread_num()), size(omp_get_num_threads()), shared_(shared) {}
 
   Shared& shared_;
+  mutable double slept_ = 0;
 };

@@ -124,14 +124,18 @@ __attribute__((noinline)) void multiply(const Tile<Int8Format>& tile) {
     }
     for_each_cell(layout, first + step, ahead, [&](int plane, const auto& cell) INLINE_LAMBDA {
       UNROLL for (int quad = 0; quad < Int8Format::kQuads; ++quad) {
-        auto weights = cell.quads[quad];
-        if constexpr (kForms == 2) weights = {in_register(weights.low), in_register(weights.high)};
-        const Ints lows[] = {weights.low, partners(weights.low, 1)};
-        const Ints highs[] = {weights.high, partners(weights.high, 1)};
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          const Ints input = spread<Ints, Rows>(inputs, r, 4 * (plane * Int8Format::kQuads + quad));
-          low[r] = dot_bytes(lows[r % kForms], input, low[r]);
-          high[r] = dot_bytes(highs[r % kForms], input, high[r]);
+        auto [lows, highs] = cell.quads[quad];
+        UNROLL for (int pass = 0; pass < kBytePasses; ++pass) {
+          lows = weights_of_pass(lows, pass), highs = weights_of_pass(highs, pass);
+          if (kForms == 2 || !kHasVnni) lows = in_register(lows), highs = in_register(highs);
+          const Ints low_forms[] = {lows, partners(lows, 1)};
+          const Ints high_forms[] = {highs, partners(highs, 1)};
+          const int offset = pass * Int8Format::kDepth + 4 * (plane * Int8Format::kQuads + quad);
+          UNROLL for (int r = 0; r < Rows; ++r) {
+            const Ints input = spread<Ints, Rows>(inputs, r, offset);
+            low[r] = dot_bytes(low_forms[r % kForms], input, low[r]);
+            high[r] = dot_bytes(high_forms[r % kForms], input, high[r]);
+          }
         }
       }
     });

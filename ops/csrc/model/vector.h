@@ -1,4 +1,4 @@
-// With `dots.h` and `instructions.h`, the only file that names an instruction set.
+// With `instructions.h`, the only file that names an instruction set.
 // Kernels are written over `Floats` and `Ints`.
 #pragma once
 
@@ -9,6 +9,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -29,6 +31,7 @@ constexpr int kCacheLine = 64;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 struct Bfloat16 {
@@ -122,6 +125,56 @@ INLINE Floats load(const Float8* from) {
 
 #endif
 
+// `dot_shorts` sums the products of each lane's two 16-bit numbers. `dot_pairs` does the same for
+// each two bytes, unsigned in `levels` and signed in `inputs`, where the sum fits in 16 bits.
+#if defined(__AVX512F__)
+
+INLINE Ints dot_shorts(Shorts a, Shorts b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+INLINE Shorts dot_pairs(Ints levels, Ints inputs) {
+  return Shorts(_mm512_maddubs_epi16(__m512i(levels), __m512i(inputs)));
+}
+
+#elif defined(__AVX2__)
+
+INLINE Ints dot_shorts(Shorts a, Shorts b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+INLINE Shorts dot_pairs(Ints levels, Ints inputs) {
+  return Shorts(_mm256_maddubs_epi16(__m256i(levels), __m256i(inputs)));
+}
+
+#else
+
+INLINE Ints dot_shorts(Shorts a, Shorts b) {
+#if defined(__SSE2__)
+  return Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#else
+  const auto low = [](Shorts both) { return Ints(Words(both) << 16) >> 16; };
+  return low(a) * low(b) + (Ints(a) >> 16) * (Ints(b) >> 16);
+#endif
+}
+INLINE Shorts dot_pairs(Ints levels, Ints inputs) {
+  const auto w = Shorts(levels), x = Shorts(inputs);
+  return (w & 0xff) * (((x & 0xff) ^ 0x80) - 0x80) + (w >> 8) * (x >> 8);
+}
+
+#endif
+
+// Adds to each lane the products of its four unsigned `weights` and four signed `inputs`.
+#if defined(__AVX512VNNI__)
+
+constexpr bool kHasVnni = true;
+INLINE Ints add_quad_products(Ints sum, Ints weights, Ints inputs) {
+  // Given the intrinsic, GCC 12 copies the sum to another register and back around each use.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+  return sum;
+}
+
+#else
+
+constexpr bool kHasVnni = false;
+Ints add_quad_products(Ints sum, Ints weights, Ints inputs);
+
+#endif
+
 // Keeps a loaded vector from being loaded again for each use; loads limit the larger tiles.
 // It also keeps a chain of integer sums from being reordered into more terms than registers.
 template <class Vector>
@@ -157,6 +210,22 @@ INLINE void store_low_bytes(int8_t* to, Words value) {
   const Bytes bytes = __builtin_convertvector(value, Bytes);
 #endif
   std::memcpy(to, &bytes, kLanes);
+}
+
+// Stores numbers that fit in a signed byte each.
+template <int Count>
+INLINE void store_as_bytes(int8_t* to, const Words (&values)[Count]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  UNROLL for (int v = 0; v < Count; v += 4) {
+    const __m256i early = _mm256_packs_epi32(__m256i(values[v]), __m256i(values[v + 1]));
+    const __m256i late = _mm256_packs_epi32(__m256i(values[v + 2]), __m256i(values[v + 3]));
+    const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_packs_epi16(early, late),
+                                                      _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    std::memcpy(to + v * kLanes, &bytes, sizeof bytes);
+  }
+#else
+  UNROLL for (int v = 0; v < Count; ++v) store_low_bytes(to + v * kLanes, values[v]);
+#endif
 }
 
 // Loads `count` elements, or a whole vector if there are more. The other lanes are zero.
