@@ -160,20 +160,23 @@ class Table:
     Attributes:
         words: `[entries, 17]` contiguous int32, laid out by `Column`.
         has_cut: False promises that no entry sets `top_k` or `top_p`.
+        is_greedy: True promises that every entry's rule is `GREEDY`.
     """
 
     words: Tensor
     has_cut: bool = True
+    is_greedy: bool = False
 
     @classmethod
     def pack(cls, entries: Sequence[Entry], device: torch.device) -> "Table":
         """Lays out at least one entry, with one copy to the device."""
-        data, has_cut = bytearray(), False
+        data, has_cut, is_greedy = bytearray(), False, True
         for filters, first_row, rule, flags, seed, stream, *rest in entries:
             data += _pack_entry(*filters, first_row, rule, flags, stream, seed, *rest)
             has_cut = has_cut or filters.top_k > 0 or filters.top_p < 1
+            is_greedy = is_greedy and rule == Rule.GREEDY
         words = torch.frombuffer(data, dtype=torch.int32).view(len(entries), -1)
-        return cls(to_device(words, device), has_cut)
+        return cls(to_device(words, device), has_cut, is_greedy)
 
     def ints(self, column: Column) -> Tensor:
         """Reads one signed word of each entry, as `[entries]` int64."""

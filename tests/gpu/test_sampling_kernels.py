@@ -10,7 +10,16 @@ from specstep.ops.gpu.first_use import is_interpreted
 from specstep.ops.sampling import select, select_sampling_kernels
 from specstep.ops.sampling.gpu import kernels
 from specstep.ops.sampling.gpu.records import TILE
-from specstep.ops.sampling.interface import LOGITS_DTYPES, Drafts, Entry, Filters, Rule, Table
+from specstep.ops.sampling.interface import (
+    LOGITS_DTYPES,
+    Drafts,
+    Entry,
+    Filters,
+    Flag,
+    Rule,
+    Status,
+    Table,
+)
 from support.sampling_batches import REFERENCE, SHAPES, Batch, assert_same_distributions
 from support.triton_device import DEVICE, gpu_or_interpreter
 
@@ -37,6 +46,35 @@ def test_verify_equals_the_reference(vocab):
     expected = batch.verify(REFERENCE)
     assert len(expected[:, 1].unique()) > 1
     assert batch.verify(TRITON).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("vocab", SIZES)
+def test_a_greedy_table_equals_the_reference(vocab):
+    batch = make_batch(vocab, seed=5)
+    table = Table.pack([entry._replace(rule=Rule.GREEDY) for entry in batch.entries], DEVICE)
+    assert table.is_greedy and not batch.table.is_greedy
+    assert batch.verify(TRITON, table).tolist() == batch.verify(REFERENCE, table).tolist()
+
+
+@pytest.mark.parametrize(
+    ("row", "value", "status", "kept"),
+    [
+        (0, 0.0, Status.OK, 0),
+        (9, 0.0, Status.OK, 9),
+        (8, -math.inf, Status.NO_TOKEN, 8),
+        (8, math.nan, Status.NOT_FINITE, 8),
+        (9, math.inf, Status.NOT_FINITE, 9),
+    ],
+)
+def test_a_long_greedy_chain_stops_at_the_right_row(row, value, status, kept):
+    logits, key = torch.randn(10, TILE.value).to(DEVICE), torch.tensor([5], device=DEVICE)
+    drafts = Drafts(logits[:9].argmax(1), 9, [None] * 2)
+    logits[row] = value
+    padding = Entry(Filters(), 0, flags=Flag.NO_BONUS)
+    table = Table.pack([padding, Entry(Filters(), 0, num_drafts=9)], DEVICE)
+    result = TRITON.verify(logits, table, key, drafts)
+    assert result[:, :2].tolist() == [[Status.OK, 0], [status, kept]]
+    assert torch.equal(result, REFERENCE.verify(logits, table, key, drafts))
 
 
 @pytest.mark.parametrize("vocab", SIZES)

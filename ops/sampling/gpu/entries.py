@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from specstep.ops.sampling.interface import Column, Flag, Rule
+from specstep.ops.sampling.interface import PLACEHOLDER_TOKEN_ID, Column, Flag, Rule, Status
 
 _WORDS = tl.constexpr(len(Column))
 _SCALE = tl.constexpr(Column.SCALE.value)
@@ -31,6 +31,11 @@ COUPLED = tl.constexpr(Rule.COUPLED.value)
 REJECTION = tl.constexpr(Rule.REJECTION.value)
 BLOCK = tl.constexpr(Rule.BLOCK.value)
 
+PLACEHOLDER = tl.constexpr(PLACEHOLDER_TOKEN_ID)
+OK = tl.constexpr(Status.OK.value)
+NOT_FINITE = tl.constexpr(Status.NOT_FINITE.value)
+NO_TOKEN = tl.constexpr(Status.NO_TOKEN.value)
+
 
 @triton.jit
 def entry_at(table_ptr, index):
@@ -42,6 +47,12 @@ def entry_at(table_ptr, index):
 def has_flag(entry, flag: tl.constexpr):
     """Says whether the entry sets a flag."""
     return (tl.load(entry + _FLAGS) & flag) != 0
+
+
+@triton.jit
+def count_target_rows(entry):
+    """Returns how many rows of logits the entry has when it is verified."""
+    return tl.load(entry + NUM_DRAFTS) + tl.where(has_flag(entry, NO_BONUS), 0, 1)
 
 
 @triton.jit

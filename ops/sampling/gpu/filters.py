@@ -18,10 +18,10 @@ from specstep.ops.sampling.gpu.entries import (
     FINAL_DRAFTS,
     FIRST_ROW,
     GREEDY,
-    NO_BONUS,
     NUM_DRAFTS,
     REJECTION,
     RULE,
+    count_target_rows,
     entry_at,
     filters_of,
     has_flag,
@@ -44,6 +44,7 @@ from specstep.ops.sampling.gpu.records import (
     TOP_P,
     TOTAL,
     count_tiles,
+    first_key,
     is_good,
     load_float,
     load_logits,
@@ -61,9 +62,8 @@ from specstep.ops.sampling.interface import Drafts, Table
 
 @triton.jit
 def _target_address(entry, step, logits_address, row_bytes, verifying):
-    num_rows = tl.load(entry + NUM_DRAFTS) + tl.where(has_flag(entry, NO_BONUS), 0, 1)
     address = logits_address + (tl.load(entry + FIRST_ROW) + step).to(tl.int64) * row_bytes
-    return tl.where((verifying == 0) | (step < num_rows), address, 0)
+    return tl.where((verifying == 0) | (step < count_target_rows(entry)), address, 0)
 
 
 @triton.jit
@@ -104,23 +104,25 @@ def _find_peaks(
     record = record_at(records_ptr, tl.program_id(0), vocab)
     kind, ids = tl.where(is_draft, draft_kind, target_kind), tile_ids()
     logits = load_logits(address, kind, vocab, ids)
-    keys = to_keys(tl.where(logits == logits, logits, float("inf")), ids)  # NaN is as bad as +inf.
-    lane_peaks = tl.max(tl.reshape(keys, (TILE // LANES, LANES)), 0)
-    tl.atomic_max(record + LANE_PEAKS + tl.arange(0, LANES), lane_peaks, sem="relaxed")
-    peak = tl.max(lane_peaks)
+    scale, log_min_p, top_p, top_k = filters_of(
+        entry, vocab, is_draft & has_flag(entry, FINAL_DRAFTS)
+    )
+    needs_mass = (verifying == 0) | (tl.load(entry + RULE) != GREEDY)
+    if needs_mass & ((top_k > 0) | (top_p < 1)):  # Only a histogram reads the lanes.
+        lanes = tl.arange(0, LANES)
+        lane_peaks = to_keys(tl.max(tl.reshape(logits, (TILE // LANES, LANES)), 0), lanes)
+        tl.atomic_max(record + LANE_PEAKS + lanes, lane_peaks, sem="relaxed")
+    peak = first_key(logits, ids)
     tl.store(record + TILE_PEAKS + tl.program_id(1), peak)
     tl.atomic_max(record + PEAK, peak, sem="relaxed")
 
     if tl.program_id(1) == 0:
-        is_unfiltered = is_draft & has_flag(entry, FINAL_DRAFTS)
-        scale, log_min_p, top_p, top_k = filters_of(entry, vocab, is_unfiltered)
         tl.store(record + ADDRESS, address)
         tl.store(record + KIND, kind)
         store_float(record + SCALE, scale)
         store_float(record + LOG_MIN_P, log_min_p)
         store_float(record + TOP_P, top_p)
         tl.store(record + TOP_K, top_k)
-        needs_mass = (verifying == 0) | (tl.load(entry + RULE) != GREEDY)
         tl.store(record + NEEDS_MASS, needs_mass.to(tl.int64))
 
 

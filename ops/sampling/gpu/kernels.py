@@ -63,9 +63,11 @@ def run_trial(kernels: SamplingKernels, device: torch.device) -> dict[str, objec
     table, key = Table.pack(entries, device), torch.tensor([-(3**39)], device=device)
     tokens = draft_logits.argmax(dim=-1).flatten()
     drafts = Drafts(tokens, k, draft_logits.unbind(), draft_logits.dtype)
+    greedy = Table.pack([entry._replace(rule=Rule.GREEDY) for entry in entries], device)
     return {
         "draw": kernels.draw(logits, table, key, tokens.view(-1, k)),
         "verify": kernels.verify(logits, table, key, drafts),
+        "verify greedily": kernels.verify(logits, greedy, key, drafts),
         "probs": kernels.probs(logits, table),
         "logprobs": kernels.logprobs(logits, table, tokens[::k].contiguous(), 3),
     }

@@ -23,7 +23,7 @@ _MAX_ID = tl.constexpr(2**31 - 1)
 
 # A row's type is a run-time value, because a draft's need not be its target's.
 KINDS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_FLOAT32, _FLOAT16 = tl.constexpr(KINDS[torch.float32]), tl.constexpr(KINDS[torch.float16])
+FLOAT32, _FLOAT16 = tl.constexpr(KINDS[torch.float32]), tl.constexpr(KINDS[torch.float16])
 
 # The row itself. An absent one has address 0.
 ADDRESS, KIND, SCALE, LOG_MIN_P, TOP_P, TOP_K, NEEDS_MASS = map(tl.constexpr, range(7))
@@ -124,7 +124,7 @@ def id_of(keys):
 def load_logits(address, kind, vocab, ids):
     """Reads logits as float32, with -inf past the vocabulary's end."""
     inside = ids < vocab
-    if kind == _FLOAT32:
+    if kind == FLOAT32:
         logits = tl.load(address.to(tl.pointer_type(tl.float32)) + ids, inside, 0.0)
     elif kind == _FLOAT16:
         logits = tl.load(address.to(tl.pointer_type(tl.float16)) + ids, inside, 0.0).to(tl.float32)
@@ -132,6 +132,17 @@ def load_logits(address, kind, vocab, ids):
         bits = tl.load(address.to(tl.pointer_type(tl.int16)) + ids, inside, 0)
         logits = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     return tl.where(inside, logits, -float("inf"))
+
+
+@triton.jit
+def first_key(logits, ids):
+    """Returns the highest of some tokens' keys, with NaN as bad as +inf.
+
+    It compares floats, since making a key for every token would take longer than reading them.
+    """
+    logits = tl.where(logits == logits, logits, float("inf"))
+    peak = tl.max(logits)
+    return to_keys(peak, tl.min(tl.where(logits == peak, ids, _MAX_ID)))
 
 
 @triton.jit

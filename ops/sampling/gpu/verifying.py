@@ -16,12 +16,17 @@ from specstep.ops.sampling.gpu.entries import (
     COUPLED,
     FIRST_DRAFT,
     GREEDY,
+    NO_TOKEN,
+    NOT_FINITE,
     NUM_DRAFTS,
+    OK,
+    PLACEHOLDER,
     REJECTION,
     RULE,
     entry_at,
 )
 from specstep.ops.sampling.gpu.filters import filter_rows
+from specstep.ops.sampling.gpu.greedy import verify_greedy
 from specstep.ops.sampling.gpu.launcher import Kernel, scalar_kernel
 from specstep.ops.sampling.gpu.noise import (
     COUPLED_NOISE,
@@ -54,12 +59,7 @@ from specstep.ops.sampling.gpu.records import (
     to_keys,
     to_mass,
 )
-from specstep.ops.sampling.interface import PLACEHOLDER_TOKEN_ID, Drafts, Status, Table
-
-_PLACEHOLDER = tl.constexpr(PLACEHOLDER_TOKEN_ID)
-_OK = tl.constexpr(Status.OK.value)
-_NOT_FINITE = tl.constexpr(Status.NOT_FINITE.value)
-_NO_TOKEN = tl.constexpr(Status.NO_TOKEN.value)
+from specstep.ops.sampling.interface import Drafts, Table
 
 
 @triton.jit
@@ -205,16 +205,16 @@ def _conclude(
     kept = _count_kept(first, drafts_ptr, rule, vocab)
     record = record_at(first, kept, vocab)
     has_last = is_good(open_row(record, vocab))
-    last = tl.where(has_last, _ending(record, rule), _PLACEHOLDER)
-    status = tl.where(has_last | (tl.load(record + ADDRESS) == 0), _OK, _NO_TOKEN)
+    last = tl.where(has_last, _ending(record, rule), PLACEHOLDER)
+    status = tl.where(has_last | (tl.load(record + ADDRESS) == 0), OK, NO_TOKEN)
 
     output_ptr += index * (3 + max_len)
     for start in range(0, max_len + 1, 32):
         steps = start + tl.arange(0, 32)
         peaks = tl.load(record_at(first, steps, vocab) + PEAK, steps <= max_len, 0)
         num_bad = tl.sum((logit_of(peaks) == float("inf")).to(tl.int32))
-        status = tl.where(num_bad > 0, _NOT_FINITE, status)
-        tokens = tl.load(drafts_ptr + steps, steps < kept, _PLACEHOLDER).to(tl.int32)
+        status = tl.where(num_bad > 0, NOT_FINITE, status)
+        tokens = tl.load(drafts_ptr + steps, steps < kept, PLACEHOLDER).to(tl.int32)
         tl.store(output_ptr + 2 + steps, tl.where(steps == kept, last, tokens), steps <= max_len)
     tl.store(output_ptr, status)
     tl.store(output_ptr + 1, kept)
@@ -222,6 +222,8 @@ def _conclude(
 
 def verify(logits: Tensor, table: Table, key: Tensor, drafts: Drafts) -> Tensor:
     """See `SamplingKernels.verify`."""
+    if table.is_greedy:
+        return verify_greedy(logits, table, drafts)
     entries, vocab, max_len = table.words.shape[0], logits.shape[1], drafts.max_len
     batch = (filter_rows(logits, table, drafts), table.words, drafts.tokens)
     output = logits.new_empty((entries, 3 + max_len), dtype=torch.int32)
