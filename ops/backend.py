@@ -180,6 +180,9 @@ class Backend(Protocol):
     Except on the reference, a row's result depends on nothing but that row and its own sequence:
     not on the other rows, the threads, the page size or the other columns of a matrix.
 
+    The result of `attention` or of a gated `linear` must not be changed in place before it goes to
+    `linear`: a backend may have kept a rounded copy of it for that.
+
     Attributes:
         name: Backends of one name round alike.
         device: Where every tensor lives.

@@ -26,12 +26,20 @@ from specstep.ops.gpu.lanes import (
     normalize,
 )
 from specstep.ops.gpu.launching import await_inputs, launch, release_next
+from specstep.ops.gpu.operands import new_rounded_copy
 from specstep.ops.gpu.rotary import rotate_and_cache
 
 # A pass gets a program a lane if it has at most `MAX_SPLIT_ROWS` rows and less than a full grid.
 # The interpreter pays by the program, so it gets sizes at which small inputs take every path.
 LANES, MAX_SPLIT_ROWS, _MERGED_PAIRS = (2, 8, 32) if is_interpreted() else (32, 128, 4)
 _FULL_GRID = 128
+
+
+@triton.jit
+def _store(out_ptr, rounded_ptr, offsets, total, inside):
+    tl.store(out_ptr + offsets, total, inside)
+    if rounded_ptr is not None:
+        tl.store(rounded_ptr + offsets, total, inside)
 
 
 @triton.jit
@@ -67,6 +75,7 @@ def _attention_kernel(
     values_ptr,
     side_ptr,  # [rows, 2 * kv heads, head_dim], or None without side rows
     out_ptr,  # [rows, heads, head_dim]; with `stats_ptr`, [rows, heads, lanes, head_dim]
+    rounded_ptr,  # The result again in 16 bits, or None
     stats_ptr,  # [rows, heads, lanes, 2] for a program a lane, else None
     head_starts_ptr,  # [kv heads + 1], each KV head's first query head
     positions_ptr,
@@ -159,7 +168,7 @@ def _attention_kernel(
             )
             peak, mass, total = merge(peak, mass, total, lane_peak, lane_mass, lane_total)
         total = normalize(total, mass)
-    tl.store(out_ptr + index[:, None] * head_dim + channels, total, inside)
+    _store(out_ptr, rounded_ptr, index[:, None] * head_dim + channels, total, inside)
 
 
 @triton.jit(
@@ -170,6 +179,7 @@ def _merge_kernel(
     totals_ptr,  # [rows, heads, lanes, head_dim]
     stats_ptr,  # [rows, heads, lanes, 2]
     out_ptr,  # [rows, heads, head_dim]
+    rounded_ptr,
     positions_ptr,
     num_pairs,
     num_heads,
@@ -196,7 +206,8 @@ def _merge_kernel(
             totals_ptr + part[:, None] * head_dim + channels, has_keys[:, None] & inside, 0.0
         )
         peak, mass, total = merge(peak, mass, total, lane_peak, lane_mass, lane_total)
-    tl.store(out_ptr + index[:, None] * head_dim + channels, normalize(total, mass), inside)
+    total = normalize(total, mass)
+    _store(out_ptr, rounded_ptr, index[:, None] * head_dim + channels, total, inside)
 
 
 @functools.cache
@@ -225,6 +236,7 @@ def attention(qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSp
     block_pairs, block_keys = (16, 32) if is_wide else (64, 64)
     sizes = {"lanes": LANES, "head_dim": head_dim, "block_dim": block_dim, "block_keys": block_keys}
 
+    rounded = new_rounded_copy(out, cache.keys.dtype)
     stats, programs = None, triton.cdiv(batch.max_rows * group, block_pairs)
     if rows <= MAX_SPLIT_ROWS and programs * spec.num_kv_heads * len(batch.page_table) < _FULL_GRID:
         totals = qkv.new_empty((rows, heads, LANES, head_dim))
@@ -237,6 +249,7 @@ def attention(qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSp
         cache.values,
         side,
         totals,
+        rounded if stats is None else None,
         stats,
         head_starts,
         batch.positions,
@@ -260,6 +273,6 @@ def attention(qkv: Tensor, cache: KvPages, batch: RaggedBatch, spec: AttentionSp
     )
     if stats is not None:
         grid = (triton.cdiv(rows * heads, _MERGED_PAIRS),)
-        arguments = (totals, stats, out, batch.positions, rows * heads, heads, ahead)
+        arguments = (totals, stats, out, rounded, batch.positions, rows * heads, heads, ahead)
         launch(_merge_kernel, grid, *arguments, block_pairs=_MERGED_PAIRS, **sizes)
     return out

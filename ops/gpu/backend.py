@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from specstep.ops.backend import (
     AttentionSpec,
     Backend,
-    Branches,
     Experts,
     Join,
     KvPages,
@@ -20,97 +21,42 @@ from specstep.ops.backend import (
     RmsNorm,
 )
 from specstep.ops.experts import mix_experts
-from specstep.ops.formats import Matrix, dense, with_int4
-from specstep.ops.gpu import attention, linear
+from specstep.ops.formats import Matrix
+from specstep.ops.gpu import attention, decoding, experts, linear, trials, tuning, weights
 from specstep.ops.gpu.first_use import checked
+from specstep.ops.gpu.weights import Weight
 from specstep.ops.reference import ReferenceBackend
 
 NAME = "triton"
-# Few rows and many take different tiles, and different ways through attention.
-_TRIAL_ROWS = (3, attention.MAX_SPLIT_ROWS + 2)
-# The error allowed in a row, as a share of its length: a few roundings to the operands' type.
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _verdicts: dict[Hashable, bool] = {}
 
 
-def assert_rows_close(actual: Tensor, expected: Tensor, operand_dtype: torch.dtype) -> None:
-    """Raises unless each row is within rounding of the reference's. NaN never is."""
-    expected = expected.cpu()
-    error = ((actual.cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max()
-    if not error <= _TOLERANCES[operand_dtype]:
-        raise AssertionError(f"a row differs from the reference by {error:.2g} of its length")
+@dataclass(frozen=True)
+class _Unlike:
+    """A layer whose parts differ in form, so that each has a launch of its own."""
 
+    parts: Sequence[PackedWeight]
+    outputs: Sequence[int]
+    gated: bool
 
-def _noise(*shape: int) -> Tensor:
-    """Makes trial data on the CPU, without touching the user's generator."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def _try_linear(
-    device: torch.device, dtype: torch.dtype, quantization: Quantization, gated: bool, biased: bool
-) -> bool:
-    reference = ReferenceBackend()
-    parts, bias = (_noise(96, 288) / 16).to(dtype).chunk(2), _noise(96) if biased else None
-    weight = linear.pack(parts, bias, gated, quantization, device)
-    plain = reference.pack(parts, bias=bias, gated=gated, quantization=quantization)
-    gain = _noise(288)
-    for rows in _TRIAL_ROWS:
-        x, residual = _noise(rows, 288), _noise(rows, 48 if gated else 96) / 8
-        norm = RmsNorm(gain.to(device), 1e-5)
-        actual = linear.linear(x.to(device), weight, norm, residual.to(device))
-        expected = reference.linear(x, plain, norm=RmsNorm(gain, 1e-5), residual=residual)
-        assert_rows_close(actual, expected, weight.operand_dtype)
-    return True
-
-
-def _as_one_branch(batch: RaggedBatch) -> RaggedBatch:
-    """Makes side rows of all but the first row of a batch with one sequence."""
-    rows = len(batch.positions)
-    forks = batch.positions[1].repeat(rows)
-    paths = torch.arange(1, rows, dtype=torch.int32, device=forks.device).repeat(rows, 1)
-    return replace(batch, branches=Branches(forks, paths))
-
-
-def _try_attention(cache: KvPages, spec: AttentionSpec, has_side_rows: bool) -> bool:
-    device, dtype, past = cache.keys.device, cache.keys.dtype, 70
-    angles = _noise(past + max(_TRIAL_ROWS), spec.head_dim // 2)
-    rotary = torch.cat((angles.cos(), angles.sin()), dim=1).to(device)
-    # A model's own gains may be large enough to turn rounding into a different softmax.
-    norm = RmsNorm((1 + _noise(spec.head_dim) / 8).to(device), 1e-5)
-    norms = (spec.q_norm and norm, spec.k_norm and norm)
-    spec = AttentionSpec((0, 0), spec.head_dim, spec.head_dim**-0.5, rotary, None, *norms)
-    num_pages = len(angles) // cache.page_size + 1
-    keys, values = _noise(2, num_pages, 1, cache.page_size * spec.head_dim).to(device, dtype)
-    for rows in _TRIAL_ROWS:
-        layout = (range(past, past + rows), (0, rows), [range(num_pages)[::-1]])
-        positions, starts, table = (torch.tensor(part, device=device).int() for part in layout)
-        batch = RaggedBatch(positions, starts, table, rows)
-        qkv = _noise(rows, 4 * spec.head_dim).to(device)
-        actual, expected = (
-            attend(qkv, KvPages(keys.clone(), values.clone(), cache.page_size), batch, spec)
-            for attend in (attention.attention, ReferenceBackend(device).attention)
-        )
-        assert_rows_close(actual, expected, dtype)
-        if has_side_rows:
-            pages = KvPages(keys.clone(), values.clone(), cache.page_size)
-            if not torch.equal(
-                attention.attention(qkv, pages, _as_one_branch(batch), spec), actual
-            ):
-                raise AssertionError("side rows lack the bits of a chain")
-    return True
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
 
 
 class TritonBackend(Backend):
     """A `Backend` for NVIDIA GPUs, or for Triton's interpreter.
 
-    A product's input is rounded, row by row, to the weights' type (bfloat16 for int8), and sums
-    are float32. Whatever fails its check runs on the reference, and changes `name`.
+    A product's input is rounded, row by row, to the weights' type (16 bits if they are
+    quantised), and sums are float32. Whatever fails its check runs on the reference, and
+    changes `name`.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.name = NAME
         self.device = device
         self._reference = ReferenceBackend(device)
+        self._is_routed: WeakKeyDictionary[Experts, bool] = WeakKeyDictionary()
 
     def _works(self, kernel: str, kind: Hashable, trial: Callable[[], bool]) -> bool:
         key = (self.device, kernel, kind)
@@ -129,13 +75,20 @@ class TritonBackend(Backend):
         quantization: Quantization = None,
     ) -> PackedWeight:
         """See `Backend.pack`."""
-        if quantization == "int4":
-            parts, quantization = with_int4([part.to(self.device) for part in parts]), None
-        plain = [dense(part).to(part.dtype) for part in parts]
-        kind = (parts[0].dtype, quantization, gated, bias is not None)
-        if self._works("matmul", kind, functools.partial(_try_linear, self.device, *kind)):
-            return linear.pack(plain, bias, gated, quantization, self.device)
-        return self._reference.pack(parts, bias=bias, gated=gated, quantization=quantization)
+        parts = [weights.prepare(part, quantization, self.device) for part in parts]
+        if not weights.are_alike(parts):
+            outputs = [len(part) for part in parts]
+            biases = [None] * len(parts) if bias is None else bias.split(outputs)
+            packed = [self.pack([part], bias=own) for part, own in zip(parts, biases, strict=True)]
+            return _Unlike(packed, outputs, gated)
+        kind = (weights.form_of(parts[0]), gated, bias is not None)
+        trial = functools.partial(trials.try_linear, self.device, *kind)
+        if not self._works("matmul", kind, trial):
+            return self._reference.pack(parts, bias=bias, gated=gated)
+        weight = weights.pack(parts, bias, gated)
+        if self.device.type == "cuda":
+            tuning.tune(weight)
+        return weight
 
     def linear(
         self,
@@ -146,8 +99,12 @@ class TritonBackend(Backend):
         residual: Tensor | None = None,
     ) -> Tensor:
         """See `Backend.linear`."""
-        if isinstance(weight, linear.Weight):
+        if isinstance(weight, Weight):
             return linear.linear(x, weight, norm, residual)
+        if isinstance(weight, _Unlike):
+            outs = [self.linear(x, part, norm=norm) for part in weight.parts]
+            out = functional.silu(outs[0]) * outs[1] if weight.gated else torch.cat(outs, dim=1)
+            return out if residual is None else out + residual
         return self._reference.linear(x, weight, norm=norm, residual=residual)
 
     def experts(
@@ -160,13 +117,36 @@ class TritonBackend(Backend):
         join: Join | None = None,
     ) -> Tensor:
         """See `Backend.experts`."""
+        if layer not in self._is_routed:
+            self._is_routed[layer] = self._can_route(layer)
+        if self._is_routed[layer]:
+            return experts.experts(x, layer, norm, residual, join)
         self.name = f"{NAME} and {self._reference.name}"  # No graph can hold its waits.
         return mix_experts(self, x, layer, norm, residual, join)
 
+    def _can_route(self, layer: Experts) -> bool:
+        forms = {w.form if isinstance(w, Weight) else None for w in (*layer.gate_up, *layer.down)}
+        return isinstance(layer.router, Weight) and all(
+            form is not None
+            and self._works(
+                "experts", form, functools.partial(trials.try_experts, self.device, form)
+            )
+            for form in forms
+        )
+
     def embed(self, weight: PackedWeight, token_ids: Tensor) -> Tensor:
         """See `Backend.embed`."""
-        if isinstance(weight, linear.Weight):
-            return linear.embed(weight, token_ids)
+        if isinstance(weight, Weight):
+            return decoding.embed(weight, token_ids)
+        if isinstance(weight, _Unlike):
+            rows = self.embed(weight.parts[0], token_ids.clamp(max=weight.outputs[0] - 1))
+            for part, before, count in zip(
+                weight.parts[1:], weight.outputs, weight.outputs[1:], strict=False
+            ):
+                token_ids = token_ids - before
+                own = self.embed(part, token_ids.clamp(0, count - 1))
+                rows = own.where(token_ids[:, None] >= 0, rows)
+            return rows
         return self._reference.embed(weight, token_ids)
 
     def attention(
@@ -175,7 +155,7 @@ class TritonBackend(Backend):
         """See `Backend.attention`."""
         has_side_rows = batch.branches is not None
         kind = (cache.keys.dtype, cache.page_size, spec.head_dim, not spec.q_norm, not spec.k_norm)
-        trial = functools.partial(_try_attention, cache, spec, has_side_rows)
+        trial = functools.partial(trials.try_attention, cache, spec, has_side_rows)
         if self._works("attention", (*kind, has_side_rows), trial):
             return attention.attention(qkv, cache, batch, spec)
         return self._reference.attention(qkv, cache, batch, spec)

@@ -9,7 +9,8 @@ pytest.importorskip("triton")
 from specstep.ops.backend import AttentionSpec, KvPages, RaggedBatch, RmsNorm
 from specstep.ops.gpu import attention
 from specstep.ops.gpu import backend as triton_backend
-from specstep.ops.gpu.backend import TritonBackend, assert_rows_close
+from specstep.ops.gpu.backend import TritonBackend
+from specstep.ops.gpu.trials import assert_rows_close
 from specstep.ops.reference import ReferenceBackend
 from support.trees import as_chain, tree_batch
 from support.triton_device import DEVICE, ON_GPU, gpu_or_interpreter

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 from specstep import LlmRequest, ModelDrafter, PyExecutor, SamplingParams, TorchSampler
 from specstep.core.errors import ModelLoadError
 from specstep.models.loading import EngineOptions, random_engine
-from specstep.ops.gpu.backend import assert_rows_close
+from specstep.ops.gpu.trials import assert_rows_close
 from support.checkpoints import perturbed_checkpoint, table_checkpoint, tiny_checkpoint
 from support.native import fresh_logits, native_engine, on_thread_ranks, random_tokens
 from support.trees import lineage, tree_feed

@@ -11,7 +11,6 @@ import pytest
 pytest.importorskip("triton")
 
 FOLDER = Path(__file__).parent
-KERNELS = {"operand", "matmul", "rotary", "attention", "merge"}
 # What a program may have on an H100, and on the smallest cards that run sm_80 code.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 
@@ -25,8 +24,8 @@ def run_python(*arguments, interpret):
 
 
 def test_the_kernels_and_a_model_pair_pass_under_the_interpreter():
-    names = ("test_linear_kernels.py", "test_attention_kernels.py", "test_model_pair.py")
-    files = [FOLDER / name for name in names]
+    names = ("linear_kernels", "expert_kernels", "attention_kernels", "tuning", "model_pair")
+    files = [FOLDER / f"test_{name}.py" for name in names]
 
     output = run_python("-m", "pytest", "-q", "-m", "not gpu", *files, interpret=True)
 
@@ -41,7 +40,9 @@ def test_every_kernel_compiles(architecture):
         line.split() for line in run_python(script, architecture, interpret=False).splitlines()
     ]
 
-    assert {name for name, _ in lines} == {f"_{kernel}_kernel" for kernel in KERNELS}
+    sources = (FOLDER.parents[1] / "ops" / "gpu").glob("*.py")
+    defined = re.findall(r"def (_\w+_kernel)\(", "".join(map(Path.read_text, sources)))
+    assert {name for name, _ in lines} == set(defined)
     assert max(int(shared) for _, shared in lines) <= SHARED_BYTES[architecture]
 
 

@@ -9,8 +9,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from specstep.ops.backend import AttentionSpec, Branches, KvPages, RaggedBatch, RmsNorm
-from specstep.ops.gpu import attention, launching, linear
+from specstep.ops.backend import AttentionSpec, Branches, Experts, KvPages, RaggedBatch, RmsNorm
+from specstep.ops.gpu import attention, decoding, experts, launching, linear, weights
+from specstep.ops.gpu.trials import matrix_of
+from specstep.ops.gpu.weights import Form
 
 
 class AbsentDriver:
@@ -32,28 +34,30 @@ def compile_instead_of_launching(architecture):
 
     triton.JITFunction.run = compile_only
     triton.runtime.driver.set_active(AbsentDriver(architecture))
-    launching.architecture = linear.architecture = lambda device: architecture
+    for module in (launching, linear, experts):
+        module.architecture = lambda device: architecture
 
 
 def launch_every_kernel():
-    cpu, norm = torch.device("cpu"), RmsNorm(torch.ones(128), 1e-5)
-    for rows, dtype, quantization in (
-        (1, torch.bfloat16, "int8"),
-        (1, torch.float32, None),
-        (1, torch.bfloat16, None),
-        (2**14, torch.float16, None),
-    ):
-        parts = torch.ones(2, 128, 128, dtype=dtype).unbind()
-        weight = linear.pack(parts, torch.ones(256), True, quantization, cpu)
+    norm = RmsNorm(torch.ones(128), 1e-5)
+    int4 = Form(torch.float16, 4, group_size=64, has_zeros=True, has_order=True)
+    float8 = Form(torch.bfloat16, 8, is_float8=True)
+    for rows, form in ((1, int4), (1, Form(torch.float32)), (2**14, Form(torch.bfloat16))):
+        weight = weights.pack([matrix_of(form, 128, 128)] * 2, torch.ones(256), gated=True)
         linear.linear(torch.ones(rows, 128), weight, norm, torch.ones(rows, 128))
+
+    weight = weights.pack([matrix_of(float8, 128, 128)])
+    decoding.embed(weight, torch.zeros(1))
+    router, x = weights.pack([torch.ones(16, 128).bfloat16()]), torch.ones(1, 128)
+    experts.experts(x, Experts(router, [weight] * 16, [weight] * 16, 2, True), norm, x, None)
 
     spec = AttentionSpec((0, 0), 128, 1.0, torch.ones(1, 128), None, norm, norm)
     cache = KvPages(*torch.ones(2, 1, 1, 16 * 128, dtype=torch.bfloat16), 16)
-    for rows in (1, 512):
+    for rows, has_side_rows in ((1, True), (512, False)):
         numbers = torch.zeros(rows, dtype=torch.int32)
-        for branches in (None, Branches(numbers, numbers[:, None])):
-            batch = RaggedBatch(numbers, numbers, numbers[None], rows, branches)
-            attention.attention(torch.ones(rows, 4 * 128), cache, batch, spec)
+        branches = Branches(numbers, numbers[:, None]) if has_side_rows else None
+        batch = RaggedBatch(numbers, numbers, numbers[None], rows, branches)
+        attention.attention(torch.ones(rows, 4 * 128), cache, batch, spec)
 
 
 if __name__ == "__main__":
