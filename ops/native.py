@@ -23,6 +23,7 @@ _OMP_PAUSE_SOFT = 1
 _NATIVE_PATHS = ("portable", "avx2", "avx512", "avx512_vnni")
 # These round the activations of bfloat16 weights. They live in the library of `avx512_vnni`.
 OPT_IN_PATHS = ("avx512_bf16", "amx")
+_parsed_headers: list[Any] = []
 
 
 @functools.cache
@@ -32,7 +33,8 @@ def ffi() -> Any:
 
     parsed = cffi.FFI()
     parsed.cdef(HEADER.read_text() + "int omp_pause_resource_all(int kind);")
-    return parsed
+    _parsed_headers.append(parsed)
+    return _parsed_headers[0]  # Threads may get here together, and two parses' types do not mix.
 
 
 @functools.cache

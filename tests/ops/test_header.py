@@ -69,3 +69,7 @@ def test_importing_the_backends_parses_no_header():
     code = f"import sys, torch; sys.modules['cffi'] = None; import {modules}"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_threads_that_parse_the_header_at_once_get_the_same_types():
+    assert native.ffi.__wrapped__() is native.ffi.__wrapped__() is native.ffi()
