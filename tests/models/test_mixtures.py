@@ -103,6 +103,18 @@ def test_experts_that_are_stored_quantised_run_and_split(tmp_path, pack, setting
         assert_same_logits(alone, actual, expected)
 
 
+def test_a_pass_gathers_four_times_a_layer_and_twice_more(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=3)
+
+    def count(ranks):
+        engine = native_engine(folder, communicator=ranks)
+        ranks.gather_columns = Mock(wraps=ranks.gather_columns)
+        engine.forward([Feed(0, tokens(5), 5)])
+        return ranks.gather_columns.call_count
+
+    assert on_thread_ranks(2, count) == [4 * 3 + 2] * 2
+
+
 def test_a_mixture_is_target_and_draft_with_trees_and_cached_prefixes(model, tmp_path):
     params = SamplingParams(max_tokens=12, temperature=1, seed=2, logprobs=1, ignore_eos=True)
     prompts, draft = [tokens(40), tokens(3)], perturbed_checkpoint(model, tmp_path, 0.02)
