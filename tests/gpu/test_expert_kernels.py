@@ -1,18 +1,24 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 pytest.importorskip("triton")
 
 from specstep.ops.backend import Experts, RmsNorm
 from specstep.ops.experts import mix_experts, route
 from specstep.ops.gpu import backend as triton_backend
-from specstep.ops.gpu import experts, routing
+from specstep.ops.gpu import experts, linear, operands, routing, weights
 from specstep.ops.gpu.backend import TritonBackend
 from specstep.ops.gpu.trials import assert_rows_close
 from specstep.ops.reference import ReferenceBackend
+from support.checkpoints import tiny_checkpoint
+from support.families import cache_free_logits
 from support.formats import random_stored
+from support.native import fresh_logits, native_engine
+from support.quantised import gptq, quantise
 from support.triton_device import DEVICE, ON_GPU, gpu_or_interpreter
 
 pytestmark = [*gpu_or_interpreter, pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -109,6 +115,45 @@ def test_routes_break_ties_by_number_and_give_bad_rows_real_experts(normalizes):
     torch.testing.assert_close(routes.shares[:2], route(scores[:2], 3, normalizes)[1])
     lists = [own[:count].tolist() for own, count in zip(routes.lists, routes.counts, strict=True)]
     assert lists == [[5, 6], [1, 3, 7], [0, 8], [2], [4]]
+
+
+@pytest.mark.parametrize("kind", [torch.bfloat16, "int4-64-zeros-order"])
+def test_experts_take_seven_launches_and_read_nothing_on_the_host(monkeypatch, kind):
+    def pack(parts, gated=False):  # A meta tensor has no values, so reading one raises.
+        dtype = torch.bfloat16
+        parts = [
+            part.to("meta", dtype) if torch.is_tensor(part) else part.to("meta") for part in parts
+        ]
+        return weights.pack(parts, None, gated)
+
+    launched, x = [], torch.empty(5, HIDDEN, device="meta")
+    for module in (experts, linear, operands, routing):
+        monkeypatch.setattr(module, "launch", lambda kernel, *_, **__: launched.append(kernel))
+    for module in (experts, linear):
+        monkeypatch.setattr(module, "architecture", lambda device: 90)
+
+    out = experts.experts(x, make_layer(SimpleNamespace(pack=pack), [kind] * 3), None, x, None)
+
+    assert out.shape == x.shape and len(launched) == 7
+
+
+def test_a_gptq_mixture_gives_transformers_logits(tmp_path):
+    def pack(weight):
+        torch.manual_seed(0)  # Matrices with the same inputs get the same order, as in GPTQ.
+        return gptq(weight, shuffled=True)
+
+    # With every expert chosen, rounding cannot tip the router.
+    shape = {"num_hidden_layers": 1, "num_experts": 2, "num_experts_per_tok": 2}
+    model = tiny_checkpoint(tmp_path / "model", "qwen3_moe", **shape)
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+    stored, twin = quantise(model, tmp_path, pack, settings)
+    engine = native_engine(stored, device=DEVICE, kv_cache_tokens=64)
+    original = AutoModelForCausalLM.from_pretrained(twin, experts_implementation="eager")
+
+    found = fresh_logits(engine, [3, 9])
+
+    assert_rows_close(found, cache_free_logits(original, [3, 9]), torch.bfloat16)
+    assert engine.decoder.backend.name == "triton"
 
 
 def test_experts_follow_weights_that_have_moved():
