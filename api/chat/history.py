@@ -23,7 +23,9 @@ You can call the following functions:
 If a function would help, reply with calls in exactly this form, and with no other text:
 {example}
 
-Each result comes back between <tool_response> tags. Then use it to answer in plain words."""
+Otherwise answer in plain words."""
+# SmolLM2 copies any tags around a result into its answers, and without this it calls again.
+_AFTER_RESULTS = "Use this to answer in plain words, unless you need another call."
 _EXAMPLE = {"name": "function_name", "arguments": {"argument_name": "value"}}
 
 
@@ -100,13 +102,19 @@ def with_instruction(
 
 
 def _as_text(messages: list[Message], form: CallFormat) -> Iterator[Message]:
+    names: dict[str, str] = {}
     for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
-            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in group)
-            yield {"role": "user", "content": "\n".join(results)}
+            results = (
+                f"The function{names.get(str(each.get('tool_call_id')), '')} returned:\n"
+                + each["content"]
+                for each in group
+            )
+            yield {"role": "user", "content": "\n\n".join([*results, _AFTER_RESULTS])}
             continue
         for message in group:
             if calls := message.pop("tool_calls", None):
+                names = {str(call.get("id")): f" {call['function']['name']}" for call in calls}
                 parts = message["content"], form.write(call["function"] for call in calls)
                 message["content"] = "\n".join(filter(None, parts))
             yield message

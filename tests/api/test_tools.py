@@ -300,6 +300,7 @@ def test_the_next_turn_shows_calls_and_results_as_text(load, name):
     assert (
         text.index("Rain?") < text.index('{"city": "Os"}') < text.index("wet") < text.index("noon")
     )
+    assert name != "smollm2" or "weather_clock returned:\nnoon" in text
     assert encode(EOS).count(EOS_ID) == encode("").count(EOS_ID)
 
 

@@ -113,7 +113,7 @@ def test_langchain(server, monkeypatch):
     url, direct = str(client_of(server).base_url), openai.DefaultHttpxClient(trust_env=False)
     model = ChatOpenAI(base_url=url, api_key=KEY, http_client=direct, max_retries=0, **ASK)
     first, second = choices("Weather")
-    caller = model.bind_tools([Weather], tool_choice=first, strict=not LARGER)
+    caller = model.bind_tools([Weather], tool_choice=first, strict=True)
     answer = caller.invoke(QUESTION, max_tokens=CALL_TOKENS)
     [call] = answer.tool_calls
     messages = [*QUESTION, answer, ToolMessage(RESULT, tool_call_id=call["id"])]
