@@ -34,7 +34,7 @@ _MODEL_SETTINGS = ("model", "tokenizer", "adapter", "dtype", "revision", "draft_
 _LOCAL_SETTINGS = (*_MODEL_SETTINGS, "tensor_parallel_size", "progress")
 _ENGINE_OPTIONS = (
     "tokenizer quantization tensor_parallel_size device max_seq_len max_batch_size kv_cache_tokens "
-    "backend revision trust_remote_code progress draft_layers dtype adapter"
+    "backend revision trust_remote_code progress draft_layers dtype adapter cuda_graphs"
 )
 
 
@@ -84,7 +84,8 @@ def load_engine(
             over, instead of all ranks.
         **options: `tokenizer`, `quantization`, `tensor_parallel_size`, `device`, `max_seq_len`,
             `max_batch_size`, `kv_cache_tokens`, `backend`, `revision`, `trust_remote_code`,
-            `progress`, `draft_layers`, `dtype` and `adapter`, as for `LLM`.
+            `progress`, `draft_layers`, `dtype` and `adapter`, as for `LLM`; and `cuda_graphs`,
+            which is true by default.
 
     Returns:
         A `ModelEngine` and `BoundedCache`. A target's also has `tokenizer`, `eos_token_ids`, and

@@ -192,12 +192,15 @@ class LlmRequest(StepViews):
             hidden_layers=hidden_layers,
         )
 
+    def last_length(self, max_seq_len: int) -> int:
+        """Returns the length at which it ends, if nothing else stops it."""
+        max_tokens = self.sampling_params.max_tokens
+        return max_seq_len if max_tokens is None else min(self.prompt_len + max_tokens, max_seq_len)
+
     def room_for_drafts(self, max_seq_len: int = sys.maxsize) -> int:
         """Counts the drafts that fit this step, beside the token that the target adds."""
-        params = self.sampling_params
-        limits = [max_seq_len - len(self.tokens) - 1, params.draft_len, self.max_drafts]
-        if params.max_tokens is not None:
-            limits.append(params.max_tokens - self.num_output_tokens - 1)
+        room = self.last_length(max_seq_len) - len(self.tokens) - 1
+        limits = [room, self.sampling_params.draft_len, self.max_drafts]
         return max(min(limit for limit in limits if limit is not None), 0)
 
     def ends_with(self, drafts: Sequence[int], max_seq_len: int) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from specstep.core.feed import Feed
 from specstep.core.request import LlmRequest
@@ -38,12 +39,14 @@ class ScheduledRequests:
         generation_requests: Those that have a token already, and may get drafts.
         prices: Those of `plan`.
         stopwatch: Is told of the drafter's passes.
+        notes: What a budget keeps from its plan until it sees the outcome.
     """
 
     context_requests: list[LlmRequest] = field(default_factory=list)
     generation_requests: list[LlmRequest] = field(default_factory=list)
     prices: Prices | None = field(default=None, repr=False)
     stopwatch: Stopwatch = field(default_factory=Stopwatch, repr=False, compare=False)
+    notes: Sequence[Any] = field(default=(), repr=False, compare=False)
 
     @property
     def batch_size(self) -> int:

@@ -30,10 +30,12 @@ class StepViews:
         share: Its slot of the `StepPlan`.
         draft: Its slot of the `Proposal`.
         last: Its slot of the last `Verdict`, after the stop rules.
+        num_pending: The most tokens that it may get from a step that a device is still running.
         used_draft: The last step's drafts, for as long as the `py_` fields show them.
     """
 
     share, draft, last, used_draft = NO_SHARE, NO_DRAFT, LastStep(), NO_DRAFT
+    num_pending = 0
     _target_probs: Tensor | Callable[[], Tensor] | None = None
 
     @property

@@ -7,14 +7,15 @@ from specstep.core.request import LlmRequest
 from specstep.core.scheduled import ScheduledRequests
 from specstep.core.step import Copy, Cost, PassOutput
 from specstep.drafter.pass_cost import PassCost
+from specstep.drafter.slot_drafter import SlotDrafter
 from specstep.models.engine import ModelEngine
-from specstep.sampler import SampleState
+from specstep.sampler import SampleState, TorchSampler
 
 
 class Drafter(ABC):
     """Guesses the next tokens of each request. No guess can change what the target outputs.
 
-    Only `prepare_draft_tokens` must be written. The methods after `free` speak to a budget.
+    Only `prepare_draft_tokens` must be written. Those from `guess_cost` on speak to a budget.
 
     Attributes:
         max_draft_len: The most drafts that it gives a request in a row.
@@ -49,6 +50,10 @@ class Drafter(ABC):
 
     def free(self, request_id: int) -> None:  # noqa: B027  Most drafters keep nothing.
         """Drops what is kept for a request that has ended or been preempted."""
+
+    def in_slots(self, sampler: TorchSampler) -> SlotDrafter | None:
+        """Describes itself to an executor that captures whole steps; `None` if it needs Python."""
+        return None
 
     def guess_cost(self, target: Cost) -> PassCost | None:
         """Guesses the time of a pass that adds one draft to each request; `None` if it has none."""

@@ -1,6 +1,7 @@
 """Drafts with a head that reads the target's hidden states."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from specstep.core.errors import SpecstepError
@@ -42,15 +43,20 @@ class HeadWatch:
                 "run the target on scheduled.feeds(drafter.hidden_layers), and pass on its result"
             )
         self._engine.observe(scheduled.feeds(), outputs)
+        self.count(self._drafted)
+        if not self._is_done:
+            self._drafted = [
+                r for r in scheduled.generation_requests if len(r.draft.tokens) and not r.share.copy
+            ]
+
+    def count(self, requests: Sequence[LlmRequest]) -> None:
+        """Takes in requests whose last step had drafts of the head's."""
         if self._is_done:
             return
-        self._num_drafted += len(self._drafted)
-        self._num_kept += sum(request.last.num_accepted > 0 for request in self._drafted)
-        self._drafted = [
-            r for r in scheduled.generation_requests if len(r.draft.tokens) and not r.share.copy
-        ]
+        self._num_drafted += len(requests)
+        self._num_kept += sum(request.last.num_accepted > 0 for request in requests)
         if self._num_drafted >= _ENOUGH_DRAFTS and self._num_kept < FAR_TOO_FEW * self._num_drafted:
-            self._is_done, self._drafted = True, []
+            self._is_done, self._drafted, layers = True, [], self._engine.hidden_layers
             warnings.warn(
                 f"the target has kept {self._num_kept} of the head's {self._num_drafted} first "
                 f"drafts. It reads draft_layers={name_layers(layers)}, which may be wrong, or was "

@@ -23,9 +23,12 @@ from specstep.drafter.forest import Forest
 from specstep.drafter.head_watch import HeadWatch
 from specstep.drafter.lookahead import Lookahead
 from specstep.drafter.pass_cost import PassCost
+from specstep.drafter.slot_drafter import SlotDrafter
 from specstep.drafter.tree import add_side_drafts
 from specstep.drafter.weighing import Scales
 from specstep.models.engine import BoundedCache, ModelEngine, logits_of
+from specstep.models.native_engine import NativeEngine
+from specstep.models.slot_model import WholeModel
 from specstep.sampler import SampleState, TorchSampler
 from specstep.sampler.candidates import Candidates
 from specstep.sampler.logprobs import to_host
@@ -120,6 +123,17 @@ class ModelDrafter(Drafter):
         if self.lookahead:
             self.lookahead.free(request_id)
 
+    def in_slots(self, sampler: TorchSampler) -> SlotDrafter | None:
+        """See `Drafter.in_slots`. A subclass may draft another way."""
+        engine: Any = self.draft_engine
+        if type(self) is not ModelDrafter or self.sampler is not sampler:
+            return None
+        model = engine.in_slots() if self._watch and hasattr(engine, "in_slots") else None
+        if type(engine) is NativeEngine and engine.recorder:
+            model = WholeModel(engine)
+        options = (self.return_generation_logits, self.max_total_draft_tokens)
+        return model and SlotDrafter(self.max_draft_len, model, *options, watch=self._watch)
+
     def guess_cost(self, target: Cost) -> PassCost | None:
         """Guesses a pass's time from the model's size, if the engine tells it."""
         return PassCost.of(self.draft_engine) or super().guess_cost(target)
@@ -133,8 +147,9 @@ class ModelDrafter(Drafter):
         if self._watch:
             return 1
         sequence = self._sequences.get(request.request_id)
-        is_known = sequence is not None and sequence.request is request
-        return len(request.tokens) - (sequence.count_valid() if sequence and is_known else 0)
+        if sequence is None:  # It may have run in slots.
+            return len(request.tokens) - self.draft_engine.num_cached(request.request_id)
+        return len(request.tokens) - (sequence.count_valid() if sequence.request is request else 0)
 
     def _roll_back(self, request: LlmRequest) -> int:
         """Forgets refused drafts, or all of an id's earlier request. Returns `count_unread`."""

@@ -10,7 +10,8 @@ from specstep.drafter.base import Drafter
 from specstep.drafter.copier import Copier
 from specstep.drafter.model_drafter import ModelDrafter
 from specstep.drafter.pass_cost import PassCost
-from specstep.sampler import SampleState
+from specstep.drafter.slot_drafter import SlotDrafter
+from specstep.sampler import SampleState, TorchSampler
 
 
 class NGramDrafter(Drafter):
@@ -80,6 +81,14 @@ class NGramDrafter(Drafter):
         if self.beside:
             self.beside.free(request_id)
 
+    def in_slots(self, sampler: TorchSampler) -> SlotDrafter | None:
+        """See `Drafter.in_slots`. A subclass may draft another way."""
+        if type(self) is not NGramDrafter:
+            return None
+        if self.beside:
+            return self.beside.in_slots(sampler)
+        return SlotDrafter(self.max_draft_len, find_copy=self.find_copy)
+
     def guess_cost(self, target: Cost) -> PassCost | None:
         """That of `beside`."""
         return self.beside.guess_cost(target) if self.beside else None
@@ -93,9 +102,11 @@ class NGramDrafter(Drafter):
         return self.beside.count_unread(request) if self.beside else 1
 
     def find_copy(self, request: LlmRequest, limit: int) -> Copy | None:
-        """Returns the offer of `beside`, or else the best match."""
+        """Returns the offer of `beside`, or else the best match, which pending tokens lengthen."""
         if self.beside and (copy := self.beside.find_copy(request, limit)):
             return copy
         if not self._max_copy_len or (self._needs_prediction and not request.prediction_ids):
             return None
-        return self._copier.find_match(request, min(limit, self._max_copy_len))
+        return self._copier.find_match(
+            request, min(limit, self._max_copy_len) + request.num_pending
+        )

@@ -15,7 +15,13 @@ from specstep.drafter import Drafter
 from specstep.drafter.pass_cost import PassCost
 from specstep.executor.acceptance import DRAWN, SIDE, UNDRAFTED, AcceptanceModel, copy_kinds
 from specstep.executor.draft_checks import require_side_drafts
-from specstep.executor.length_policy import Lengths, Option, explain_skips, plan_lengths
+from specstep.executor.length_policy import (
+    Lengths,
+    Option,
+    explain_skips,
+    plan_lengths,
+    plan_side_drafts,
+)
 from specstep.executor.probe_budget import ProbeBudget
 from specstep.executor.stats import AutoReport
 from specstep.models.engine import ModelEngine
@@ -64,6 +70,8 @@ class DraftBudget:
         verify_cost: The target's passes.
         draft_cost: The drafter's, or `None` if it only copies.
         tree_size: The most drafts in a tree whose size it chooses; 0 keeps those to chains.
+        plans_ahead: Set by an executor whose drafter cannot stop midway, since the host does not
+            see its draws. Depths and sizes then follow from earlier steps alone.
         report: What rank 0 expects of its plans, and why it has left requests without drafts.
     """
 
@@ -95,7 +103,7 @@ class DraftBudget:
         self.tree_size = size or AUTO_TREE_SIZE * is_default
         self._acceptance = AcceptanceModel()
         self._probes = ProbeBudget(is_mixture=bool(self.verify_cost.curve.sparsity.share))
-        self._offers: list[_Offer] = []
+        self.plans_ahead = False
         self._repeated_rows = 0
         self.report = AutoReport()
 
@@ -109,11 +117,13 @@ class DraftBudget:
 
     def observe(self, scheduled: ScheduledRequests) -> None:
         """Takes in the times and the outcome of the step that has just ended."""
-        offers, self._offers, seconds = self._offers, [], scheduled.stopwatch.lap()
-        if offers and self._clock and not scheduled.context_requests:
+        seconds, stayed = scheduled.stopwatch.lap(), set(scheduled.generation_requests)
+        offers = [offer for offer in scheduled.notes if offer.request in stayed]
+        is_whole, scheduled.notes = len(offers) == len(scheduled.notes), ()
+        if offers and is_whole and self._clock and seconds and not scheduled.context_requests:
             rows = sum(1 + len(offer.request.last.draft.tokens) for offer in offers)
             self.verify_cost.record(rows + self._repeated_rows, seconds)
-        if offers and self.draft_cost:
+        if offers and self._clock and self.draft_cost:
             for rows, seconds in scheduled.stopwatch.passes:
                 self.draft_cost.record(rows, seconds)
         for offer in offers:
@@ -144,7 +154,7 @@ class DraftBudget:
         return _Offer(request, len(request.tokens), room, copy, is_fixed)
 
     def _choose(self, scheduled: ScheduledRequests) -> StepPlan:
-        offers = self._offers = list(map(self._offer, scheduled.generation_requests))
+        offers = scheduled.notes = list(map(self._offer, scheduled.generation_requests))
         # A side draft that was kept is not cached, and so runs again.
         self._repeated_rows = sum(offer.request.last.num_side_drafts for offer in offers)
         shares = [request.share for request in scheduled.context_requests]
@@ -159,12 +169,16 @@ class DraftBudget:
         prices = Prices(rows, 0.0, verify, draft)
         options = [self._option(offer, prices) for offer in offers]
         lengths, speed = self._lengths(offers, options, prices)
+        is_weighed = self._drafter.weighs_each_draft and not self.plans_ahead
+        num_side = self._count_side_drafts(options, lengths, prices) if self.plans_ahead else 0
         for offer, option, length in zip(offers, options, lengths, strict=True):
-            weighs = length and option.runs_model and self._drafter.weighs_each_draft
+            weighs = length and option.runs_model and is_weighed
             depth = offer.room if offer.is_fixed or weighs else length
             odds = self._acceptance.odds(offer.request) if weighs else None
             copy = offer.copy if depth and not option.runs_model else None
             size = self.tree_size if weighs else self.max_total_draft_tokens
+            if self.plans_ahead and not offer.is_fixed:
+                size = min(depth + num_side, self.tree_size)
             shares.append(Share(None, depth if copy or option.runs_model else 0, copy, odds, size))
             offer.is_copied = copy is not None
             rows += depth * offer.is_copied
@@ -193,6 +207,14 @@ class DraftBudget:
         self.report.note(speed / plain_speed, skips + self._without_drafts(offers))
         return Lengths(lengths, speed)
 
+    def _count_side_drafts(self, options: list[Option], lengths: list[int], prices: Prices) -> int:
+        depths = [n for each, n in zip(options, lengths, strict=True) if each.runs_model and n]
+        if not (depths and self.tree_size):
+            return 0
+        passes = 1 if self._drafter.drafts_in_one_pass else max(depths)
+        chains = prices._replace(rows=prices.rows + sum(lengths))
+        return plan_side_drafts(self.tree_size - min(depths), len(depths), passes, chains)
+
     def _without_drafts(self, offers: list[_Offer]) -> list[str]:
         """Gives a reason for each request that could have no draft at any price."""
         return [
@@ -206,6 +228,8 @@ class DraftBudget:
         if offer.is_fixed:
             return Option((), runs_model=self.draft_cost is not None)
         copied = [chance(request, kind) for kind in copy_kinds(offer.copy)] if offer.copy else []
+        if request.num_pending:  # The running step gives the copy's first token, at the least.
+            copied = [math.prod(copied[:2]), *copied[2:]][: min(len(copied[1:]), offer.room)]
         if self.draft_cost is None:
             return Option(_survival(copied), runs_model=False)
         drawn, one_pass = chance(request, UNDRAFTED), prices.draft(1)

@@ -57,3 +57,5 @@ def _note_move(executor: PyExecutor, offload: Offload) -> None:
     for model in loaded_models(executor):
         if offload.moves and isinstance(model, NativeEngine):
             model.note_new_layout()
+    if offload.moves and executor.graphs:
+        executor.graphs.note_new_layout()

@@ -1,15 +1,18 @@
 """The arithmetic of choosing draft lengths: functions of chances and costs alone."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from specstep.core.step import Cost
+from specstep.core.step import Cost, Prices
 
 # Estimates are noisy, so a plan must beat plain decoding by this factor.
 _MARGIN = 1.02
 # With a lower chance for the first draft, no cost is to blame if drafting does not pay.
 _LOW_CHANCE = 0.25
+# The share of tokens that each doubling of the side drafts adds, as measured for 12 of them.
+_SIDE_GAIN = 0.07
 
 SKIP_REASONS = (
     *("low_acceptance", "slow_draft", "costly_rows", "catching_up"),
@@ -79,6 +82,24 @@ def plan_lengths(options: Sequence[Option], rows: int, verify: Cost, draft: Cost
     for _, _, index in candidates[:best_count]:
         lengths[index] += 1
     return Lengths(lengths, best_speed if best_count else plain_speed)
+
+
+def plan_side_drafts(most: int, count: int, passes: int, prices: Prices) -> int:
+    """Chooses how many side drafts each tree gets, before any draft has been seen.
+
+    Args:
+        most: The limit.
+        count: The trees.
+        passes: The draft model's, each but the first of which runs the side drafts too.
+        prices: With the rows of the chains.
+    """
+
+    def speed(size: int) -> float:
+        drafting = prices.draft(count) + (passes - 1) * prices.draft(count * (1 + size))
+        seconds = prices.verify(prices.rows + count * size) + drafting
+        return (1 + _SIDE_GAIN * math.log2(1 + size)) / seconds / (_MARGIN if size else 1)
+
+    return max([0, *(min(2**power, most) for power in range(2, 7))], key=speed)
 
 
 def explain_skips(options: Sequence[Option], rows: int, verify: Cost, draft: Cost) -> list[str]:

@@ -7,10 +7,13 @@ from specstep.core.errors import RequestError
 from specstep.core.request import LlmRequest
 from specstep.core.results import FinishReason
 from specstep.core.scheduled import ScheduledRequests
+from specstep.core.step import StepPlan
 from specstep.core.validation import check_int, check_vocabulary
 from specstep.drafter import Drafter, NGramDrafter
 from specstep.executor.budget import AUTO_DRAFT_LEN, DraftBudget
+from specstep.executor.capture import StepGraphs
 from specstep.executor.draft_checks import DraftChecks, require_side_drafts
+from specstep.executor.flight import Flight
 from specstep.executor.pause import Pause
 from specstep.executor.scheduler import Scheduler, SchedulerLimits
 from specstep.executor.stats import ExecutorStats, StageClock
@@ -33,6 +36,7 @@ class PyExecutor:
     Attributes:
         max_seq_len: The context limit: the lower of the engine's and the sampler's.
         pause: Why an `Engine` may not run a step for now.
+        graphs: Runs the steps of requests that have a token, where they can be captured.
     """
 
     def __init__(
@@ -69,8 +73,12 @@ class PyExecutor:
             max_draft_len=max_draft_len,
             tree_size=tree_size,
         )
+        self.graphs = StepGraphs.of(engine, sampler, self.drafter)
+        self._flight: Flight | None = None
+        if self.graphs and budget:
+            budget.plans_ahead = True
         # Not a method: a cycle would keep the models until the garbage collector runs.
-        self._release = partial(_release, engine, self.drafter)
+        self._release = partial(_release, engine, self.drafter, self.graphs)
         self.scheduler = Scheduler(engine, limits, self._release)
 
     @property
@@ -133,27 +141,29 @@ class PyExecutor:
             self._end(request, "abort")
 
     def step(self) -> list[LlmRequest]:
-        """Runs one pass of the target, and returns the requests that were in it.
+        """Runs one pass of the target, and returns the requests that it has brought up to date.
 
+        With `graphs` those are, as a rule, the requests of the step before, while this one runs.
         If it raises, the requests that were running have ended with `"error"`, and the executor
         can go on with those that were waiting.
         """
         try:
             scheduled = self.scheduler.schedule()
-            if not scheduled.batch_size:
+            if not (scheduled.batch_size or self._flight):
                 return self._refuse_unschedulable()
-            self._run(scheduled)
+            self._stats.begin(scheduled)
+            if self.budget:
+                self.budget.plan(scheduled)
+            if self.graphs and scheduled.generation_requests:
+                return self._run_ahead(self.graphs, scheduled)
+            return self._land_earlier() + (self._run(scheduled) if scheduled.batch_size else [])
         except BaseException as error:
             for request in list(self.scheduler.running.values()):
                 self._end(request, "error", f"the step failed: {error!r}")
             raise
-        return scheduled.all_requests()
 
-    def _run(self, scheduled: ScheduledRequests) -> None:
-        sampler, drafter, budget, plan = self.sampler, self.drafter, self.budget, scheduled.plan
-        self._stats.begin(scheduled)
-        if budget:
-            budget.plan(scheduled)
+    def _run(self, scheduled: ScheduledRequests) -> list[LlmRequest]:
+        sampler, drafter, plan = self.sampler, self.drafter, scheduled.plan
         self._clock.mark()
         if scheduled.generation_requests:
             drafter.prepare_draft_tokens(scheduled)
@@ -167,14 +177,48 @@ class PyExecutor:
         self._clock.mark("draft")
         sampler.update_requests(state)
         self._clock.read_marks()
-        if budget:
-            budget.observe(scheduled)
+        return self._conclude(scheduled, plan)
+
+    def _run_ahead(self, graphs: StepGraphs, scheduled: ScheduledRequests) -> list[LlmRequest]:
+        """The same stages on the device. The host reads the step before while this one runs."""
+        prompts = ScheduledRequests(scheduled.context_requests)
+        flight, outputs = graphs.launch(scheduled, prompts.feeds(self.drafter.hidden_layers))
+        if outputs:
+            state = self.sampler.sample_async(prompts, outputs)
+            self.drafter.observe(prompts, outputs, state)
+        done = self._land_earlier()
+        if not outputs and graphs.may_run_ahead:
+            self._flight = flight
+            return done
+        landed = self._land(flight)
+        if outputs:
+            self.sampler.update_requests(state)
+        return list(dict.fromkeys(done + self._conclude(landed, flight.plan)))
+
+    def _land_earlier(self) -> list[LlmRequest]:
+        flight, self._flight = self._flight, None
+        return self._conclude(self._land(flight), flight.plan) if flight else []
+
+    def _land(self, flight: Flight) -> ScheduledRequests:
+        assert self.graphs
+        scheduled = self.graphs.land(flight)
+        if scheduled.generation_requests:
+            self._clock.add("draft", flight.seconds[0])
+            self._clock.add("target", flight.seconds[1])
+        return scheduled
+
+    def _conclude(self, scheduled: ScheduledRequests, plan: StepPlan) -> list[LlmRequest]:
+        if not (requests := scheduled.all_requests()):
+            return requests
+        if self.budget:
+            self.budget.observe(scheduled)
         self._stats.record(scheduled, plan)
-        for request in scheduled.all_requests():
+        for request in requests:
             if request.is_finished:
                 self._retire(request)
-            elif not request.is_mid_prompt:
+            elif not (request.is_mid_prompt or request.num_pending):
                 self.engine.truncate(request.request_id, len(request.tokens) - 1)
+        return requests
 
     def _refuse_unschedulable(self) -> list[LlmRequest]:
         """Ends the next request if it finds no room with nothing running, since it never will."""
@@ -194,6 +238,10 @@ class PyExecutor:
         self._release(request.request_id)
 
 
-def _release(engine: ModelEngine, drafter: Drafter, request_id: int) -> None:
+def _release(
+    engine: ModelEngine, drafter: Drafter, graphs: StepGraphs | None, request_id: int
+) -> None:
+    if graphs:
+        graphs.release(request_id)
     engine.free(request_id)
     drafter.free(request_id)

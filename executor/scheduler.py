@@ -101,7 +101,7 @@ class Scheduler:
         for request in self.running.values():
             if request.is_mid_prompt:
                 prompts.append(request)
-            elif self._has_turn(request, asked):
+            elif self._can_go_on(request) and self._has_turn(request, asked):
                 generating[request] = Share(depth=self._make_room_for_drafts(request))
         budget = self.limits.max_num_tokens
         if prompts and self._num_left(prompts[0]) > budget:
@@ -116,6 +116,13 @@ class Scheduler:
         scheduled.propose({})
         self._last_groups = {request.group for request in scheduled.all_requests()}
         return scheduled
+
+    def _can_go_on(self, request: LlmRequest) -> bool:
+        """Has a request wait for its running step if that ends it, or may use up its room."""
+        if not request.num_pending:
+            return True
+        is_ending = len(request.tokens) + 1 >= request.last_length(self.limits.max_seq_len)
+        return not is_ending and self._reserve(request)
 
     def _has_turn(self, request: LlmRequest, asked: Counter[int | None]) -> bool:
         """Has a request sit out once its group has fixed many drafts, and counts its own if not.
@@ -174,7 +181,9 @@ class Scheduler:
         """Gives running requests room for their next token. Returns False if one had to leave."""
         before = self.num_preemptions
         for request_id, request in list(self.running.items()):
-            while request_id in self.running and not self._reserve(request):
+            while request_id in self.running and not (
+                request.num_pending or self._reserve(request)
+            ):
                 self._preempt(next(reversed(self.running.values())))
         return self.num_preemptions == before
 
@@ -229,4 +238,4 @@ class Scheduler:
             num_logits=num_logits,
             cache_salt=request.cache_salt,
         )
-        return self._cache.reserve(feed, num_drafts)
+        return self._cache.reserve(feed, request.num_pending + num_drafts)

@@ -114,7 +114,7 @@ class StageClock:
         """Counts the time since the last mark for a stage, or for none."""
         if self._gpu is None:
             start, self._last = self._last, time.perf_counter()
-            self._add(ended, self._last - start)
+            self.add(ended, self._last - start)
             return
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._gpu))
@@ -125,9 +125,10 @@ class StageClock:
         events = self._events
         while len(events) > 1 and events[1][1].query():
             (_, start), (ended, end) = events.popleft(), events[0]
-            self._add(ended, start.elapsed_time(end) / 1000)
+            self.add(ended, start.elapsed_time(end) / 1000)
 
-    def _add(self, stage: Stage | None, seconds: float) -> None:
+    def add(self, stage: Stage | None, seconds: float) -> None:
+        """Counts time for a stage, or for none."""
         if stage:
             self.seconds = self.seconds | {stage: self.seconds[stage] + seconds}
 

@@ -2,16 +2,20 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from specstep.ops.backend import Branches, RaggedBatch
 
 _CPU = torch.device("cpu")
 _DTYPES = {"i": torch.int32, "q": torch.int64}
 _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned differently.
+
+PassInputs: TypeAlias = tuple[Tensor, RaggedBatch, Tensor]
+"""The token ids, batch and logit rows of `Decoder.forward`."""
 
 
 class Span(NamedTuple):
@@ -75,10 +79,8 @@ def group_spans(spans: Iterable[Span], max_rows: int) -> Iterator[list[Span]]:
         yield group
 
 
-def flatten_spans(
-    spans: Sequence[Span], vocab_size: int, device: torch.device
-) -> tuple[Tensor, RaggedBatch, Tensor]:
-    """Builds the token ids, batch and logit rows of `Decoder.hidden_states`, without waiting."""
+def flatten_spans(spans: Sequence[Span], vocab_size: int, device: torch.device) -> PassInputs:
+    """Builds a pass's inputs, without waiting."""
     token_ids, logit_rows, unseen_rows = array("q"), array("q"), array("q")
     positions, row_starts, page_table = array("i"), array("i", [0]), array("i")
     table_width = max(len(span.pages) for span in spans)
@@ -114,6 +116,24 @@ def flatten_spans(
     branches = Branches(rest[0], rest[1].view(len(at), -1)) if has_side_rows else None
     table = table.view(len(spans), table_width)
     return ids, RaggedBatch(at, starts, table, max_rows, branches), wanted
+
+
+def join_passes(first: PassInputs, second: PassInputs) -> PassInputs:
+    """Makes one pass of two. The first has no padding and no side rows, and no wider a table."""
+    (token_ids, a, wanted), (more_ids, b, more_wanted), rows = first, second, len(first[0])
+    table = functional.pad(a.page_table, (0, b.page_table.shape[1] - a.page_table.shape[1]))
+    branches = b.branches and Branches(
+        torch.cat((a.positions + 1, b.branches.forks)),
+        functional.pad(b.branches.paths + rows, (0, 0, rows, 0)),
+    )
+    batch = RaggedBatch(
+        torch.cat((a.positions, b.positions)),
+        torch.cat((a.row_starts[:-1], b.row_starts + rows)),
+        torch.cat((table, b.page_table)),
+        max(a.max_rows, b.max_rows),
+        branches,
+    )
+    return torch.cat((token_ids, more_ids)), batch, torch.cat((wanted, more_wanted + rows))
 
 
 def _trace_branches(spans: Sequence[Span], positions: "array[int]") -> list["array[int]"]:

@@ -69,6 +69,14 @@ class Decoder:
         """Returns `logits(hidden_states(...))`, which one CPU rank computes in a single replay."""
         return self._run_all(self.weights.embedding.look_up(token_ids), batch, logit_rows)
 
+    def run(
+        self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor, layers: Sequence[int]
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Returns what `forward_tapped` does, by the faster `forward` if there are no `layers`."""
+        if layers:
+            return self.forward_tapped(token_ids, batch, logit_rows, layers)
+        return self.forward(token_ids, batch, logit_rows), {}
+
     def forward_tapped(
         self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor, layers: Sequence[int]
     ) -> tuple[Tensor, dict[int, Tensor]]:

@@ -1,26 +1,22 @@
-"""Replays a decoder's short passes as CUDA graphs, padded to a few sizes.
+"""Replays a decoder's short passes as CUDA graphs, for callers that run one pass at a time.
 
-A graph holds the layers only. The output layer and the sampler run outside it while the device is
-still busy, so each step's logits are a new tensor and its random numbers are drawn afresh.
+A graph holds the layers only. The output layer runs outside it while the device is still busy, so
+each pass's logits are a new tensor.
 """
 
-import gc
-import warnings
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from specstep.models.capture import Captures, Recorder
 from specstep.models.decoder import Decoder
-from specstep.models.files import one_line
 from specstep.ops.backend import RaggedBatch
 
 # Larger passes keep the device busy for longer than the host needs to launch them.
 MAX_ROWS = 512
 MAX_ROWS_A_SEQUENCE = 32
-
-Pass: TypeAlias = Callable[[], Tensor]
 
 
 class Bucket(NamedTuple):
@@ -31,12 +27,10 @@ class Bucket(NamedTuple):
     max_rows: int
 
     @classmethod
-    def holding(cls, batch: RaggedBatch) -> "Bucket":
+    def holding(cls, rows: int, sequences: int, max_rows: int) -> "Bucket":
         """Rounds up a batch's sizes, to steps at which the kernels' costs change."""
-        rows = len(batch.positions)
         rows = _power_of_two(max(rows, 8)) if rows <= 64 else -(-rows // 64) * 64
-        max_rows = _power_of_two(max(batch.max_rows, 16))
-        return cls(rows, _power_of_two(len(batch.page_table)), max_rows)
+        return cls(rows, _power_of_two(sequences), _power_of_two(max(max_rows, 16)))
 
 
 def _power_of_two(count: int) -> int:
@@ -73,99 +67,43 @@ class PassBuffers:
         return self._token_ids[:rows], batch, self._logit_rows[:rows].clamp(max=rows - 1)
 
 
-class CudaRecorder:
-    """Captures passes as graphs. They share one memory pool, so only one may run at a time."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def __call__(self, run: Pass) -> Pass:
-        """Returns a function that repeats `run`'s device work, into the same tensor each time."""
-        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # Collecting another model's graphs would break the capture.
-        try:
-            with torch.cuda.stream(self._stream):
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    output = run()
-                finally:
-                    graph.capture_end()
-        finally:
-            if collects:
-                gc.enable()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return output
-
-        return replay
-
-
 class GraphedDecoder:
     """Stands in for `Decoder.forward`, and gives the same bits.
 
-    Args:
-        decoder: On one rank.
-        record: Turns a pass into its replay.
-
     Attributes:
-        replays: For each bucket captured so far.
+        replays: For each bucket met so far.
     """
 
-    def __init__(self, decoder: Decoder, record: Callable[[Pass], Pass]) -> None:
-        self._decoder = decoder
-        self._record = record
-        max_pages = -(-decoder.max_positions // decoder.caches[0].page_size)
-        self._buffers = PassBuffers(max_pages, decoder.backend.device)
-        self._has_failed = False
-        self.replays: dict[Bucket, Pass] = {}
+    def __init__(self, decoder: Decoder, recorder: Recorder) -> None:
+        self._decoder, self._captures = decoder, Captures(recorder, decoder.communicator)
+        max_pages, device = (
+            -(-decoder.max_positions // decoder.caches[0].page_size),
+            decoder.backend.device,
+        )
+        self._buffers = PassBuffers(max_pages, device)
+        self._hidden = torch.zeros((MAX_ROWS, decoder.weights.head.num_inputs), device=device)
+        self.replays: dict[Bucket, Callable[[], None]] = {}
 
     def __call__(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
-        """See `Decoder.forward`. The output layer runs outside the graph."""
-        return self._decoder.logits(self._hidden_states(token_ids, batch, logit_rows))
+        """See `Decoder.forward`."""
+        decoder, buffers, hidden = self._decoder, self._buffers, self._hidden
+        bucket = Bucket.holding(len(token_ids), len(batch.page_table), batch.max_rows)
+        is_large = bucket.rows > MAX_ROWS or bucket.max_rows > MAX_ROWS_A_SEQUENCE
+        # A pass without output could not check a new graph.
+        if (
+            is_large
+            or batch.branches is not None
+            or not (len(logit_rows) or bucket in self.replays)
+        ):
+            return decoder.forward(token_ids, batch, logit_rows)
 
-    def _hidden_states(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:
-        is_large = len(token_ids) > MAX_ROWS or batch.max_rows > MAX_ROWS_A_SEQUENCE
-        if is_large or batch.branches is not None:
-            return self._decoder.hidden_states(token_ids, batch, logit_rows)
-        bucket = Bucket.holding(batch)
-        self._buffers.fill(bucket, token_ids, batch, logit_rows)
-        replay = self.replays.get(bucket)
-        hidden = replay() if replay else self._run_and_record(bucket, len(logit_rows))
-        return hidden[: len(logit_rows)].clone()
+        def run() -> None:
+            hidden[: bucket.rows] = decoder.hidden_states(*buffers.padded(bucket))
 
-    def _run_and_record(self, bucket: Bucket, wanted: int) -> Tensor:
-        decoder, buffers = self._decoder, self._buffers
-
-        def run() -> Tensor:
-            return decoder.hidden_states(*buffers.padded(bucket))
-
-        hidden = run()  # This also compiles and checks the kernels, which a capture cannot.
-        # The reference waits for the device, and a pass without output cannot check a replay.
-        if self._has_failed or "reference" in decoder.backend.name or not wanted:
-            return hidden
-        try:
-            replay = self._record(run)
-            # Comparing waits for the device, so only a model's first graph is compared.
-            if not self.replays and not _same_bits(replay()[:wanted], hidden[:wanted]):
-                raise RuntimeError("its replay differs from the pass")
-        except RuntimeError as error:
-            self._has_failed = True
-            message = f"specstep cannot use a CUDA graph, so it runs slower: {one_line(error)}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return run()  # A bad replay may have written to the cache.
-        self.replays[bucket] = replay
-        return hidden
-
-
-def _same_bits(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(first.view(torch.int32), second.view(torch.int32))
-
-
-def fastest_forward(decoder: Decoder) -> Callable[[Tensor, RaggedBatch, Tensor], Tensor]:
-    """Returns `decoder.forward`, through graphs where it runs on one GPU."""
-    device = decoder.backend.device
-    if device.type != "cuda" or decoder.communicator.size > 1:
-        return decoder.forward
-    return GraphedDecoder(decoder, CudaRecorder(device))
+        buffers.fill(bucket, token_ids, batch, logit_rows)
+        wanted = hidden[: len(logit_rows)]
+        if replay := self.replays.get(bucket):
+            replay()
+        else:
+            self.replays[bucket] = self._captures.first_run(run, [wanted])
+        return decoder.logits(wanted)

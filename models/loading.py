@@ -99,19 +99,19 @@ def random_engine(
     *,
     dtype: torch.dtype = torch.bfloat16,
     seed: int = 0,
+    weights: WeightSource | None = None,
 ) -> NativeEngine:
     """Builds a native model from the content of a `config.json`, with weights drawn on the device.
 
-    It runs at a real model's speed and needs no files.
+    It runs at a real model's speed and needs no files. `weights` draws them in another way.
     """
     try:
         model = Architecture.from_config(config)
     except NotNativeError as error:
         raise ModelLoadError(f"the native decoder does not support {error}") from None
     names = (EMBEDDING, EMBEDDING if model.tied else HEAD)
-    return _build(
-        model, RandomWeights(options.device, dtype, seed), options, model.vocab_rows, names
-    )
+    source = weights or RandomWeights(options.device, dtype, seed)
+    return _build(model, source, options, model.vocab_rows, names)
 
 
 def _native_architecture(checkpoint: Checkpoint, options: EngineOptions) -> Architecture | None:

@@ -1,6 +1,6 @@
 """The engine that runs the native decoder over a paged cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,14 +10,15 @@ from specstep.core.errors import SpecstepError
 from specstep.core.feed import Feed
 from specstep.core.step import PassOutput, shared_length
 from specstep.models.batching import Span, flatten_spans, group_spans
+from specstep.models.capture import recorder_for
 from specstep.models.decoder import Decoder
 from specstep.models.engine import DENSE, Sparsity
 from specstep.models.feed_checks import check_feeds, drafts_on_device
-from specstep.models.graphs import fastest_forward
+from specstep.models.graphs import GraphedDecoder
 from specstep.models.options import EngineOptions
 from specstep.models.paged_cache import PagedCache
 from specstep.models.weight_table import WeightTable
-from specstep.ops.backend import Experts
+from specstep.ops.backend import Experts, RaggedBatch
 
 # Enough rows to keep the arithmetic busy; more would only add activations.
 _MAX_CPU_ROWS = 512
@@ -40,8 +41,8 @@ class NativeEngine:
         cache_tokens: The cache's capacity.
         max_rows: A pass with more rows than this runs in parts.
         weight_table, cache_tensors: Where the weights and the cache are.
-        layout_version: Rises whenever the address of any of those, or of its head's, changes.
         cuda_graphs: See `EngineOptions`.
+        recorder: Captures its work, if the device and the ranks allow that.
         run_decoder: `decoder.forward`, or its CUDA graphs.
         stored_format: The format's name, if the weights were stored quantised.
     """
@@ -74,14 +75,18 @@ class NativeEngine:
         self.has_spare_rows = self.device.type == "cpu" and not self.sparsity.share
         self.runs_side_drafts = True
         self._branched: dict[int, Feed] = {}
-        self.layout_version = 0
         self.note_new_layout()
 
     def note_new_layout(self) -> None:
         """Drops all that holds an address, since this model's or its head's tensors move."""
-        self.layout_version += 1
         decoder = self.decoder
-        self.run_decoder = fastest_forward(decoder) if self.cuda_graphs else decoder.forward
+        # The reference waits for the device.
+        has_graphs = self.cuda_graphs and "reference" not in self.kernels
+        is_capturable = has_graphs and getattr(decoder.communicator, "can_capture", False)
+        self.recorder = recorder_for(self.device) if is_capturable else None
+        self.run_decoder: Callable[[Tensor, RaggedBatch, Tensor], Tensor] = (
+            GraphedDecoder(decoder, self.recorder) if self.recorder else decoder.forward
+        )
 
     @property
     def cache_usage(self) -> float:
@@ -110,6 +115,18 @@ class NativeEngine:
             RequestError: A sequence is too long or has an id out of range. Nothing has changed.
             SpecstepError: The cache has no room. Nothing has changed.
         """
+        return self.forward_through(self.run_pass, feeds)
+
+    def run_pass(
+        self, token_ids: Tensor, batch: RaggedBatch, wanted: Tensor, layers: Sequence[int]
+    ) -> tuple[Tensor, Mapping[int, Tensor]]:
+        """`Decoder.run`, through `run_decoder` where no hidden states are asked for."""
+        if layers:
+            return self.decoder.forward_tapped(token_ids, batch, wanted, layers)
+        return self.run_decoder(token_ids, batch, wanted), {}
+
+    def forward_through(self, run_pass: Callable[..., Any], feeds: Sequence[Feed]) -> Any:
+        """`forward`, with another function in place of `run_pass`."""
         check_feeds(self, feeds)
         if not self.cache.reserve(feeds):
             raise SpecstepError(
@@ -119,11 +136,9 @@ class NativeEngine:
         spans, layers = list(map(self._missing, feeds)), feeds[0].hidden_layers if feeds else ()
         logits, states = [], []
         for group in group_spans(spans, self.max_rows):
-            inputs = flatten_spans(group, self.vocab_size, self.device)
-            if layers:
-                rows, tapped = self.decoder.forward_tapped(*inputs, layers)
-                states.append(tapped)
-            logits.append(rows if layers else self.run_decoder(*inputs))
+            rows, tapped = run_pass(*flatten_spans(group, self.vocab_size, self.device), layers)
+            logits.append(rows)
+            states.append(tapped)
         for feed in feeds:
             self.cache.commit(feed)
             if feed.parents is not None:

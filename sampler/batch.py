@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -130,8 +131,7 @@ class Batch:
 
         Args:
             is_owned: Whether the caller's logits can serve, where no option changes them.
-            keeps: Is given a slot's index, the logits and a count, and says whether the request
-                keeps that many drafts and then goes on. It reads only the rows of those drafts.
+            keeps: That of `RequestPlan.edit_chain`, after a slot's index and the logits.
         """
         editing = [index for index, slot in enumerate(self.slots) if slot.plan.edits(slot.request)]
         if not editing:
@@ -139,14 +139,8 @@ class Batch:
         logits = _float_copy(self.raw_logits)
         for index in editing:
             slot = self.slots[index]
-            num_rows, done = slot.num_drafts + 1, 0
-            while slot.plan.edits_in_order and done < num_rows:
-                if done and not keeps(index, logits, done):
-                    break
-                self._edit(slot, logits, done, done + 1, reached=True)
-                done += 1
-            if done < num_rows:
-                self._edit(slot, logits, done, num_rows, reached=False)
+            edit = partial(self._edit, slot, logits)
+            slot.plan.edit_chain(slot.num_drafts + 1, edit, partial(keeps, index, logits))
         return logits
 
     def pack(self, streams: Sequence[int]) -> tuple[list[Entry], Drafts]:
@@ -166,7 +160,7 @@ class Batch:
         max_len = max(slot.num_drafts for slot in self.slots)
         return entries, Drafts(self._draft_tokens, max_len, draft_logits, dtype)
 
-    def _edit(self, slot: Slot, logits: Tensor, first: int, end: int, *, reached: bool) -> None:
+    def _edit(self, slot: Slot, logits: Tensor, first: int, end: int, reached: bool) -> None:
         """Edits a slot's rows from `first` up to `end`, and notes those that fail."""
         rows, drafts = logits[slot.rows][first:end], self._draft_tokens[slot.drafts][: end - 1]
         if slot.path:

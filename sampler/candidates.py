@@ -14,7 +14,7 @@ from specstep.ops.sampling.interface import Entry, Filters, Rule, SamplingKernel
 from specstep.ops.sampling.philox import coupled_gumbels
 
 # Noise can lift a token past likelier ones, so more are looked at than are wanted.
-_NOISY_WIDTH = 24
+NOISY_WIDTH = 24
 
 
 class Fork(NamedTuple):
@@ -56,7 +56,7 @@ def find_candidates(
         count: The most tokens for each.
     """
     noisy = [index for index, entry in enumerate(entries) if entry.rule == Rule.COUPLED]
-    width = min(max(count, _NOISY_WIDTH) if noisy else count, logits.shape[1])
+    width = min(max(count, NOISY_WIDTH) if noisy else count, logits.shape[1])
     # No cut: the target may well choose a token that the draft's top-p drops.
     uncut = [Entry(Filters(entry.filters.scale), entry.first_row) for entry in entries]
     table, unused = Table.pack(uncut, logits.device), ids_on(logits.device, [0] * len(entries))

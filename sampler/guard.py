@@ -72,6 +72,11 @@ class RankGuard:
             requests[row].num_disputes += 1
         scheduled.proposal = Proposal(drafts)
 
+    def note_adopted_drafts(self, dissent: list[int]) -> None:
+        """Counts a step whose devices have adopted rank 0's drafts, given who had others."""
+        if any(dissent):
+            self._report("the drafts", dissent)
+
     def agree_on_outcomes(
         self, requests: Sequence[LlmRequest], outcomes: list[Outcome]
     ) -> list[Outcome]:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from torch import Tensor
 
@@ -11,12 +12,14 @@ from specstep.core.request import LlmRequest
 from specstep.core.results import Logprob, TokenLogprobs
 from specstep.ops.sampling.interface import (
     Entry,
+    Filters,
     SamplingKernels,
     Table,
     TopLogprobs,
     ids_on,
 )
-from specstep.sampler.batch import Batch, Slot
+from specstep.sampler.batch import Batch
+from specstep.sampler.plan import RequestPlan
 from specstep.sampler.strategy import NO_FILTERS
 
 
@@ -27,10 +30,14 @@ def to_host(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True, slots=True)
 class PendingLogprobs:
-    """One request's run of rows in a kernel's result, which is on its way to the host."""
+    """One request's run of rows in a kernel's result, on its way to the host.
+
+    Of each row's likeliest tokens, it reports the first `num_top`, or all.
+    """
 
     scores: TopLogprobs
     start: int
+    num_top: int | None = None
 
     def read(self, count: int) -> list[TokenLogprobs]:
         """Returns the first `count` rows, short of the first that could not be scored."""
@@ -39,7 +46,7 @@ class PendingLogprobs:
         for (token, *top_tokens), (logprob, *top_logprobs), rank in zip(*rows, strict=True):
             if not rank:
                 break
-            top = enumerate(zip(top_tokens, top_logprobs, strict=True), start=1)
+            top = enumerate(islice(zip(top_tokens, top_logprobs, strict=True), self.num_top), 1)
             likeliest = {i: Logprob(value, place) for place, (i, value) in top if value > -math.inf}
             entries.append({token: Logprob(logprob, rank), **likeliest})
         return entries
@@ -61,13 +68,13 @@ def _score(
     return TopLogprobs(*map(to_host, scores))
 
 
-def _entries(slot: Slot, is_processed: bool) -> list[Entry]:
-    params = slot.plan.params
+def scoring_filters(plan: RequestPlan) -> Filters:
+    """Returns the filters under which a request's tokens are scored."""
+    params = plan.params
     # At temperature 0 the pick comes before any filter, which keeps the values informative.
     is_cut_to_one = params.temperature != 0 and (params.top_k == 1 or params.top_p == 0)
-    is_filtered = is_processed and (is_cut_to_one or not params.is_greedy)
-    filters = slot.plan.filters if is_filtered else NO_FILTERS
-    return [Entry(filters, row) for row in range(slot.rows.start, slot.rows.stop)]
+    is_filtered = params.logprobs_mode == "processed" and (is_cut_to_one or not params.is_greedy)
+    return plan.filters if is_filtered else NO_FILTERS
 
 
 def score_outputs(
@@ -87,7 +94,8 @@ def score_outputs(
         starts = {}
         for index in indices:
             slot, starts[index] = batch.slots[index], len(places)
-            entries += _entries(slot, is_processed)
+            filters = scoring_filters(slot.plan)
+            entries += [Entry(filters, row) for row in range(slot.rows.start, slot.rows.stop)]
             places += [index * tokens.shape[1] + step for step in range(slot.num_drafts + 1)]
         chosen = tokens.take(ids_on(tokens.device, places)).long()
         logits = edited_logits if is_processed else batch.raw_logits

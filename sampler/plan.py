@@ -1,7 +1,9 @@
 """What the sampler works out once for each request."""
 
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
+import torch
 from torch import Tensor
 
 from specstep.core.processors import may_have_state
@@ -77,7 +79,29 @@ class RequestPlan:
         reached: bool = False,
     ) -> dict[int, str]:
         """See `RowEditor.edit`. `reached` promises that each row gives a token of the output."""
-        editor, vocab = self._editor, rows.shape[1]
-        if editor is None or (editor.vocab, editor.device) != (vocab, rows.device):
-            editor = self._editor = RowEditor(request, vocab, rows.device)
+        editor = self.editor(request, rows.shape[1], rows.device)
         return editor.edit(request, rows, drafts, first, reached or not self.edits_in_order)
+
+    def editor(self, request: LlmRequest, vocab: int, device: torch.device) -> RowEditor:
+        """Returns the request's editor for such rows."""
+        if self._editor is None or (self._editor.vocab, self._editor.device) != (vocab, device):
+            self._editor = RowEditor(request, vocab, device)
+        return self._editor
+
+    def edit_chain(
+        self, num_rows: int, edit: Callable[[int, int, bool], None], keeps: Callable[[int], bool]
+    ) -> None:
+        """Has the target's rows for a chain edited, one at a time if `edits_in_order`.
+
+        Args:
+            num_rows: One more than the drafts.
+            edit: Is given the first row, the end, and whether each of them gives a token.
+            keeps: Says whether the request keeps that many drafts and then goes on. It reads only
+                the rows of those drafts.
+        """
+        done = 0
+        while self.edits_in_order and done < num_rows and (not done or keeps(done)):
+            edit(done, done + 1, True)
+            done += 1
+        if done < num_rows:
+            edit(done, num_rows, False)

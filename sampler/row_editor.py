@@ -1,7 +1,7 @@
 """The options that change logits before the temperature: masks, bias, penalties, a processor."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from specstep.sampler.fixed_edits import ANY_TOKEN, fixed_edits_of
 from specstep.sampler.strategy import safe_factor
 
 
-def _has_penalty(params: SamplingParams) -> bool:
+def has_penalty(params: SamplingParams) -> bool:
+    """Whether any of the three penalties is set."""
     return params.repetition_penalty != 1 or any(
         (params.presence_penalty, params.frequency_penalty)
     )
@@ -33,7 +34,7 @@ def has_edits(request: LlmRequest) -> bool:
         or request.bad_word_ids
         or request.grammar is not None
         or (params.min_tokens and request.num_output_tokens < params.min_tokens)
-        or _has_penalty(params)
+        or has_penalty(params)
     )
 
 
@@ -47,9 +48,10 @@ class RowEditor:
 
     def __init__(self, request: LlmRequest, vocab: int, device: torch.device) -> None:
         self.vocab, self.device = vocab, device
-        self._fixed = fixed_edits_of(request, vocab, device)
+        self.fixed = fixed_edits_of(request, vocab, device)
         self._in_prompt = self._output_counts = torch.empty(0)
         self._num_counted: int | None = None
+        self._penalties = penalties_of(request.sampling_params, device)
 
     def edit(
         self, request: LlmRequest, rows: Tensor, drafts: Tensor, first: int, calls_processor: bool
@@ -68,22 +70,40 @@ class RowEditor:
             By row, why the caller's own code failed on it. Such a row is left without any token,
             so it ends the request only if plain decoding would have come to it too.
         """
-        params, fixed = request.sampling_params, self._fixed
-        failures: dict[int, str] = {}
+        params, fixed = request.sampling_params, self.fixed
         if fixed.offsets is not None:
             rows += fixed.offsets
-        if fixed.bad_words is not None:
-            history = self._history(request, drafts, fixed.bad_words.shape[1] - 1)
-            _ban_bad_words(rows, fixed.bad_words, history, first)
+        self.ban_words(request, rows, drafts, first)
         if (too_early := params.min_tokens - request.num_output_tokens - first) > 0:
             rows[:too_early, fixed.end_tokens] -= math.inf
-        if _has_penalty(params):
+        if has_penalty(params):
             self._penalise(request, rows, drafts, first)
-        if params.logits_processor is not None and calls_processor:
-            failures |= _process(params.logits_processor, rows, request.tokens + drafts.tolist())
+        return self.run_code(request, rows, drafts, first, calls_processor)
+
+    def ban_words(self, request: LlmRequest, rows: Tensor, drafts: Tensor, first: int) -> None:
+        """The part of `edit` for bad words."""
+        if (words := self.fixed.bad_words) is not None:
+            _ban_bad_words(rows, words, self._history(request, drafts, words.shape[1] - 1), first)
+
+    def run_code(
+        self,
+        request: LlmRequest,
+        rows: Tensor,
+        drafts: Tensor | Sequence[int],
+        first: int,
+        calls_processor: bool,
+    ) -> dict[int, str]:
+        """The last part of `edit`: the processor and the grammar."""
+        processor, failures = request.sampling_params.logits_processor, dict[int, str]()
+        processor = processor if calls_processor else None
+        if processor is None and request.grammar is None:
+            return failures
+        tokens = drafts.tolist() if isinstance(drafts, Tensor) else list(drafts)
+        if processor is not None:
+            failures |= _process(processor, rows, request.tokens + tokens)
         if request.grammar is not None:
             # A mask commutes with the edits above. Last, it is one that no processor can lift.
-            failures |= _constrain(request.grammar, rows, drafts.tolist(), first)
+            failures |= _constrain(request.grammar, rows, tokens, first)
         for row in failures:
             rows[row] = -math.inf
         return failures
@@ -101,8 +121,8 @@ class RowEditor:
         counts = torch.zeros(self.vocab, dtype=torch.float32, device=self.device)
         return counts.index_add_(0, ids, counts.new_ones(len(ids)))
 
-    def _catch_up(self, request: LlmRequest) -> None:
-        """Counts the tokens that are new since the last call."""
+    def count_tokens(self, request: LlmRequest) -> tuple[Tensor, Tensor]:
+        """Returns, as two `[vocab]`, which tokens the prompt has and the output's counts."""
         tokens = request.tokens
         if self._num_counted is None or self._num_counted > len(tokens):
             self._in_prompt = self._count(tokens[: request.prompt_len]) > 0
@@ -110,22 +130,42 @@ class RowEditor:
         elif self._num_counted < len(tokens):
             self._output_counts = self._output_counts + self._count(tokens[self._num_counted :])
         self._num_counted = len(tokens)
+        return self._in_prompt, self._output_counts
 
     def _penalise(self, request: LlmRequest, rows: Tensor, drafts: Tensor, first: int) -> None:
-        self._catch_up(request)
+        in_prompt, counts = self.count_tokens(request)
         params, shape = request.sampling_params, (len(rows), len(drafts))
         is_before_row = rows.new_ones(shape).tril(first - 1)
         index = drafts.clamp(0, self.vocab - 1).expand(shape)
-        counts = self._output_counts.expand_as(rows).scatter_add(1, index, is_before_row)
-        present = counts.clamp(max=1)
-        if params.repetition_penalty != 1:
-            penalty = safe_factor(params.repetition_penalty)
-            lowered = torch.where(rows > 0, rows / penalty, rows * penalty)
-            torch.where(self._in_prompt | present.bool(), lowered, rows, out=rows)
-        if params.frequency_penalty:
-            rows -= counts.mul_(params.frequency_penalty)
-        if params.presence_penalty:
-            rows -= present.mul_(params.presence_penalty)
+        counts = counts.expand_as(rows).scatter_add(1, index, is_before_row)
+        is_set = (params.repetition_penalty != 1, params.frequency_penalty, params.presence_penalty)
+        used = (each if on else None for each, on in zip(self._penalties, is_set, strict=True))
+        penalise(rows, in_prompt, counts, *used)
+
+
+def penalties_of(params: SamplingParams, device: torch.device) -> Tensor:
+    """Returns `[3]` float32 for `penalise`. A GPU would divide by a plain number another way."""
+    values = (safe_factor(params.repetition_penalty), params.frequency_penalty)
+    return to_device(torch.tensor([*values, params.presence_penalty], dtype=torch.float32), device)
+
+
+def penalise(rows: Tensor, in_prompt: Tensor, counts: Tensor, *penalties: Tensor | None) -> None:
+    """Applies the repetition, frequency and presence penalties, each a tensor or `None`.
+
+    Args:
+        rows: `[n, vocab]` float32, changed in place.
+        in_prompt: Marks the prompt's tokens.
+        counts: `[n, vocab]`, of the output before each row. It is used up.
+        *penalties: One number each, or `[n, 1]`.
+    """
+    (repetition, frequency, presence), present = penalties, counts.clamp(max=1)
+    if repetition is not None:
+        lowered = torch.where(rows > 0, rows / repetition, rows * repetition)
+        torch.where(in_prompt | present.bool(), lowered, rows, out=rows)
+    if frequency is not None:
+        rows -= counts.mul_(frequency)
+    if presence is not None:
+        rows -= present.mul_(presence)
 
 
 def _ban_bad_words(rows: Tensor, words: Tensor, history: Tensor, first: int) -> None:

@@ -35,6 +35,11 @@ def is_request_fault(error: str) -> bool:
     return error == NO_TOKEN_LEFT or error.startswith(GRAMMAR_LIMIT)
 
 
+def error_of(status: int, failure: str | None) -> str | None:
+    """Explains a `Status`, by the `failure` of the request's own code on the last row if any."""
+    return None if status == Status.OK else failure or _ERRORS[Status(status)]
+
+
 def _status_of(error: str | None) -> Status:
     if error == _ERRORS[Status.NOT_FINITE]:
         return Status.NOT_FINITE
@@ -121,8 +126,7 @@ class Verified:
         outcome = Outcome(tokens[: kept + (tokens[kept] != PLACEHOLDER_TOKEN_ID)])
         if index in self.logprobs:
             outcome.logprobs = self.logprobs[index].read(len(outcome.tokens))
-        if status != Status.OK:
-            outcome.error = self.slots[index].failures.get(kept, _ERRORS[Status(status)])
+        outcome.error = error_of(status, self.slots[index].failures.get(kept))
         return outcome
 
     def _walk_down(self, slot: Slot, outcome: Outcome, results: list[list[int]]) -> None:

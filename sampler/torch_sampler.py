@@ -166,7 +166,7 @@ class TorchSampler:
         device = logits.device
         drafts = check_tensor("drafts", drafts, (len(requests), "j"), device).long()
         step = drafts.shape[1]
-        plans = [self._plan(request) for request in requests]
+        plans = [self.plan_of(request) for request in requests]
         if editing := [row for row, plan in enumerate(plans) if plan.edits(requests[row])]:
             logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
             for row in editing:
@@ -182,7 +182,7 @@ class TorchSampler:
         if not drawn:
             entries = [entry._replace(rule=Rule.GREEDY) for entry in entries]
         table = self._pack_drafts(entries, device)
-        drew = self._kernels_on(device).draw(logits, table, key, drafts)
+        drew = self.kernels_on(device).draw(logits, table, key, drafts)
         if self.guard and agree:
             drew = self.guard.agree_on_draws(requests, drew, candidates or [])
         if drawn:
@@ -202,7 +202,7 @@ class TorchSampler:
             count: The most tokens for each fork.
         """
         logits = check_rows("logits", logits)
-        device, plans = logits.device, [self._plan(fork.request) for fork in forks]
+        device, plans = logits.device, [self.plan_of(fork.request) for fork in forks]
         pairs = list(zip(forks, plans, strict=True))
         if editing := [(fork, plan) for fork, plan in pairs if plan.edits(fork.request)]:
             logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -216,7 +216,7 @@ class TorchSampler:
             plan.entry(row, stream, extend_hash(request.token_hash, path))
             for ((request, path, row), plan), stream in zip(pairs, streams, strict=True)
         ]
-        return find_candidates(self._kernels_on(device), logits, entries, key, count)
+        return find_candidates(self.kernels_on(device), logits, entries, key, count)
 
     def agree_on_drafts(self, scheduled_requests: ScheduledRequests) -> None:
         """Cuts a chain that would pass `max_seq_len`, and gives every rank rank 0's drafts."""
@@ -248,9 +248,9 @@ class TorchSampler:
         state = SampleState(scheduled_requests, scheduled_requests.all_requests())
         if not state.requests:
             return state
-        batch, prompts = lay_out(state.requests, scheduled_requests.proposal, logits, self._plan)
+        batch, prompts = lay_out(state.requests, scheduled_requests.proposal, logits, self.plan_of)
         raw_logits = batch.raw_logits
-        kernels = self._kernels_on(raw_logits.device)
+        kernels = self.kernels_on(raw_logits.device)
         self.vocab_size = raw_logits.shape[1]
         state.verified = self._verify(batch, is_owned) if batch.slots else None
         for slot in batch.slots:
@@ -319,10 +319,9 @@ class TorchSampler:
         return request.py_num_accepted_draft_tokens
 
     def _verify(self, batch: Batch, is_owned: bool) -> Verified:
-        kernels = self._kernels_on(batch.raw_logits.device)
+        kernels = self.kernels_on(batch.raw_logits.device)
         plans = [slot.plan for slot in batch.slots]
-        key, streams = self._noise(plans, batch.raw_logits.device)
-        self._end_round()
+        key, streams = self.draw_noise(plans, batch.raw_logits.device)
         entries, drafts = batch.pack(streams)
 
         def keeps(index: int, logits: Tensor, count: int) -> bool:
@@ -340,16 +339,26 @@ class TorchSampler:
         logprobs = score_outputs(kernels, batch, logits, result[:, 2:]) if is_scored else {}
         return Verified(batch.slots, logits, result, to_host(result), logprobs)
 
-    def _plan(self, request: LlmRequest) -> RequestPlan:
+    def plan_of(self, request: LlmRequest) -> RequestPlan:
+        """Returns a request's options in the kernels' terms."""
         plan = self._plans.get(request)
         if plan is None or plan.params is not request.sampling_params:
             plan = self._plans[request] = RequestPlan(request, self.args.verification)
         return plan
 
-    def _kernels_on(self, device: torch.device) -> SamplingKernels:
+    def kernels_on(self, device: torch.device) -> SamplingKernels:
+        """Returns the kernels that it uses on a device."""
         if device not in self._kernels:
             self._kernels[device] = select_sampling_kernels(device)
         return self._kernels[device]
+
+    def draw_noise(
+        self, plans: list[RequestPlan], device: torch.device
+    ) -> tuple[Tensor, list[int]]:
+        """Returns the `[1]` key of a verification and each request's stream, and ends the round."""
+        noise = self._noise(plans, device)
+        self._end_round()
+        return noise
 
     def _noise(self, plans: list[RequestPlan], device: torch.device) -> tuple[Tensor, list[int]]:
         """Returns a call's key, and each request's stream.

@@ -53,6 +53,6 @@ status=0
 "$python" -m pytest -q -ra --tb short -m 'gpu and not real_model' -p no:cacheprovider \
     --junitxml "$work/tests.xml" "${workers[@]}" "${files[@]}" || status=$?
 
-"$python" -m specstep.apps.bench.suites.gpu "$output" "$work/tests.xml"
+"$python" -m specstep.apps.bench.suites.gpu.suite "$output" "$work/tests.xml"
 echo "gpu_check: wrote $output after $SECONDS s"
 exit $status

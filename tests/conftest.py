@@ -30,3 +30,19 @@ def seeded():
 @pytest.fixture(scope="session")
 def pair(tmp_path_factory):
     return write_pair(tmp_path_factory.mktemp("pair"))
+
+
+@pytest.fixture(scope="session")
+def heads(tmp_path_factory):
+    """Writes each kind of head once, when it is first asked for."""
+    from support.heads import HEADS  # It imports transformers' models, which is slow.
+
+    written = {}
+
+    def get(kind):
+        if kind not in written:
+            torch.manual_seed(0)
+            written[kind] = HEADS[kind](tmp_path_factory.mktemp(kind))
+        return written[kind]
+
+    return get

@@ -25,9 +25,9 @@ def write_misleading(draft: str, folder: Path, **options: Any) -> None:
 
 
 def write_random_head(target: dict[str, Any], folder: Path) -> None:
-    """Writes an EAGLE-3 head of one of the target's layers, with a quarter of its vocabulary."""
+    """Writes an EAGLE-3 head of one target's layer, with a quarter of its tokens or 32,000."""
     model = Architecture.from_config(target)
-    width, inner, rows = model.hidden_size, model.mlp_size, model.vocab_rows // 4
+    width, inner, rows = model.hidden_size, model.mlp_size, min(model.vocab_rows // 4, 32000)
     queries, keys = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
     layer = {"self_attn.q_proj": (queries, 2 * width), "self_attn.o_proj": (width, queries)}
     layer |= {f"self_attn.{name}_proj": (keys, 2 * width) for name in "kv"}

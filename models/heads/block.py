@@ -19,6 +19,8 @@ from specstep.models.feed_checks import drafts_on_device
 from specstep.models.heads.block_network import BlockNetwork
 from specstep.models.heads.engine import HeadEngine
 from specstep.models.heads.host import Host
+from specstep.models.heads.in_slots import BlockInSlots
+from specstep.models.slot_model import SlotModel
 
 
 @dataclass(slots=True)
@@ -80,6 +82,10 @@ class BlockEngine(HeadEngine):
             states = (own.states[d : d + 1] for own, d in rows if own.states is not None)
             logits += markov.bias(self._preceding_tokens(feeds), states)
         return logits
+
+    def in_slots(self) -> SlotModel | None:
+        """See `HeadEngine.in_slots`."""
+        return BlockInSlots(self) if self.host.shares_pages else None
 
     def _read(self, feeds: Sequence[Feed]) -> None:
         self._cache_states(feeds, [feed.num_tokens for feed in feeds])

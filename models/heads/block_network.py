@@ -73,6 +73,7 @@ class BlockNetwork:
 
     Attributes:
         cache_context: Caches a batch of the target's `[rows, taps * hidden]`.
+        read, cache_states: Its two halves, between which are `[rows, width]` states.
         run_block: Turns `[rows, hidden]` embeddings into the wanted rows' `[wanted, hidden]`.
         weight_bytes: What a pass reads.
     """
@@ -85,14 +86,17 @@ class BlockNetwork:
         writes = [replace(spec, only_caches=True) for spec in specs]
         reads = [replace(s, is_causal=c) for s, c in zip(specs, parts.is_causal, strict=True)]
 
-        def cache_context(taps: Tensor, batch: RaggedBatch, _: Tensor) -> Tensor:
-            x = parts.fc.apply(taps)
+        def cache_states(x: Tensor, batch: RaggedBatch) -> Tensor:
             for layer, cache, spec in zip(parts.layers, caches, writes, strict=True):
                 assert layer.qkv is not None
                 qkv = backend.linear(x, layer.qkv, norm=parts.context_norm)
                 undefined = backend.attention(qkv, cache, batch, spec)
             return undefined
 
+        def cache_context(taps: Tensor, batch: RaggedBatch, _: Tensor) -> Tensor:
+            return cache_states(parts.fc.apply(taps), batch)
+
+        self.read, self.cache_states, self.width = parts.fc.apply, cache_states, model.hidden_size
         layers = list(zip(parts.layers, caches, reads, strict=True))
         run_block = partial(run_layers, backend, ranks, (), layers, True)
         self.cache_context = record_layers(backend, ranks, cache_context, parts.fc.num_inputs)

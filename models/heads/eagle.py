@@ -11,7 +11,7 @@ from specstep.models.architecture import Architecture
 from specstep.models.batching import Span, flatten_spans
 from specstep.models.decoder_weights import LayerWeights
 from specstep.models.heads.host import Embedding, Host, OutputLayer
-from specstep.ops.backend import RmsNorm
+from specstep.ops.backend import RaggedBatch, RmsNorm
 from specstep.ops.reference import rms_norm
 
 Entry: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -50,7 +50,7 @@ class EagleNetwork:
         self, host: Host, model: Architecture, parts: EagleParts, stored: torch.dtype, nbytes: int
     ) -> None:
         self.weight_bytes, self._parts, self._backend = nbytes, parts, host.backend
-        self._vocab_size = host.target.vocab_size
+        self._vocab_size, self.width = host.target.vocab_size, model.hidden_size
         specs = host.attention_specs(model, parts.layers, first_key=1)
         self._layers = list(zip(parts.layers, host.allocate(model, stored), specs, strict=True))
 
@@ -62,8 +62,16 @@ class EagleNetwork:
         self, request_ids: Sequence[int], spans: Sequence[Span], states: Tensor
     ) -> tuple[Tensor, Tensor]:
         """See `ShiftedNetwork.run`."""
+        token_ids, batch, wanted = flatten_spans(spans, self._vocab_size, self._backend.device)
+        return self.run_rows(
+            token_ids, batch, states, wanted if len(wanted) < len(states) else None
+        )
+
+    def run_rows(
+        self, token_ids: Tensor, batch: RaggedBatch, states: Tensor, wanted: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """`run` for `[rows]` token ids in a batch, and the `[wanted]` rows or all of them."""
         parts, backend = self._parts, self._backend
-        token_ids, batch, wanted = flatten_spans(spans, self._vocab_size, backend.device)
         embeddings = parts.embed(token_ids)
         x, residual = parts.enter(embeddings, states)
         for number, (layer, cache, spec) in enumerate(self._layers, 1):
@@ -72,7 +80,7 @@ class EagleNetwork:
                 x, residual = parts.later_entries[number - 2](embeddings, x)
             qkv = backend.linear(x, layer.qkv, norm=layer.attention_norm)
             attended = backend.attention(qkv, cache, batch, spec)
-            if number == len(self._layers) and len(wanted) < len(x):
+            if number == len(self._layers) and wanted is not None:
                 attended, residual = attended[wanted], residual[wanted]
                 if not len(wanted):
                     return residual.new_empty((0, self._vocab_size)), residual

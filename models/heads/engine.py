@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -13,6 +13,7 @@ from specstep.core.errors import SpecstepError
 from specstep.core.feed import Feed
 from specstep.core.step import PassOutput
 from specstep.models.heads.host import Host
+from specstep.models.slot_model import SlotModel
 
 
 @dataclass(slots=True)
@@ -57,6 +58,7 @@ class HeadEngine(ABC):
         weight_bytes: What a pass reads.
         weight_table, cache_tensors: Where its weights and its cache are.
         is_stored_in_target: Whether its tensors are among the target's.
+        last_states: The target's state at each page's last position, and then a spare row.
     """
 
     max_draft_len, shift = 64, 0
@@ -68,10 +70,10 @@ class HeadEngine(ABC):
         self.device, self.kernels, self.cache = host.backend.device, host.backend.name, host.cache
         self._tracks: dict[int, Track] = {}
         self._left_out: set[int] = set()
-        shape = (host.cache.pool.num_pages, len(hidden_layers) * host.hidden_size)
-        self._last_states = torch.empty(shape, dtype=torch.float32, device=self.device)
+        shape = (host.cache.pool.num_pages + 1, len(hidden_layers) * host.hidden_size)
+        self.last_states = torch.empty(shape, dtype=torch.float32, device=self.device)
         self.weight_table = host.weight_table
-        self.cache_tensors = [*host.cache_tensors, self._last_states]
+        self.cache_tensors = [*host.cache_tensors, self.last_states]
         self._mark = host.cache.publisher = object()
         host.cache.pool.forget_idle()
 
@@ -142,6 +144,28 @@ class HeadEngine(ABC):
         if not self.host.shares_pages:
             self.cache.free(request_id)
 
+    def in_slots(self) -> SlotModel | None:
+        """Returns the same head for captured steps, if it can run in them."""
+        return None
+
+    def hand_over(self, feed: Feed) -> Tensor:
+        """Caches all positions before a request's newest token, and returns the last one's state.
+
+        The state is `[1, taps * hidden]`. Only `commit` and `free` apply to the request afterwards.
+        """
+        track, count = self._tracks[feed.request_id], feed.num_tokens - 1
+        if track.num_read + self.shift < count:
+            self._read([replace(feed, num_tokens=count)])
+        last = track.between(count - 1, count)
+        track.start, track.states = count, last.new_empty((0, last.shape[1]))
+        return last
+
+    def commit(self, feed: Feed, num_cached: int) -> None:
+        """Records the positions that a captured step has cached, and publishes a feed's pages."""
+        track = self._tracks[feed.request_id]
+        track.num_read = max(track.num_read, num_cached - self.shift)
+        self.cache.publish(feed)
+
     def _admit(self, feed: Feed, first: int) -> bool:
         """Makes room for a pass's states. Without any, the request has no drafts from then on."""
         if (first and feed.request_id in self._left_out) or not self._hold(feed, feed.num_tokens):
@@ -169,7 +193,7 @@ class HeadEngine(ABC):
                 if rest or page > len(sequence.keys):
                     raise SpecstepError("a head must see every pass of the target, from the first")
                 track.start = track.num_read = first - 1
-                track.states = self._last_states[sequence.pages[page - 1]][None].clone()
+                track.states = self.last_states[sequence.pages[page - 1]][None].clone()
         return track
 
     def _settle(self, track: Track, feed: Feed) -> None:
@@ -194,7 +218,7 @@ class HeadEngine(ABC):
     def _extend(self, request_id: int, track: Track, states: Tensor) -> None:
         pages, size, end = self.cache.sequences[request_id].pages, self.cache.page_size, track.end
         for page in range(end // size, min((end + len(states)) // size, len(pages))):
-            self._last_states[pages[page]] = states[(page + 1) * size - 1 - end]
+            self.last_states[pages[page]] = states[(page + 1) * size - 1 - end]
         # One that has been read is kept, in case the same tokens are drafted after again.
         start = min(max(track.num_read - 1, track.start), end)
         track.states, track.start = torch.cat((track.between(start, end), states)), start

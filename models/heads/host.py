@@ -152,7 +152,8 @@ class Host:
             matrix, piece = self._stored.read(1)
         else:
             packer.nbytes += self.target.output_layer_bytes
-            return partial(_borrowed, self.target.output_layer, ids)
+            own = None if ids is None else ids[ids < vocab].to(self.backend.device)
+            return partial(_borrowed, self.target.output_layer, own)
         if ids is None:
             piece = piece._replace(rows=slice(vocab))
         else:
@@ -216,7 +217,4 @@ def _borrowed(
     layer: Callable[[Tensor], Tensor], ids: Tensor | None, x: Tensor, norm: RmsNorm | None
 ) -> Tensor:
     logits = layer(rms_norm(x, norm))
-    if ids is None:
-        return logits
-    ids = ids[ids < logits.shape[1]].to(logits.device)
-    return _widened(logits[:, ids], ids, logits.shape[1])
+    return logits if ids is None else _widened(logits[:, ids], ids, logits.shape[1])

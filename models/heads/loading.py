@@ -82,7 +82,8 @@ def load_head(
 
 
 def _target_weights(target: Any) -> TargetWeights | None:
-    checkpoint = target.checkpoint
+    if (checkpoint := getattr(target, "checkpoint", None)) is None:  # Its weights are random.
+        return None
     if isinstance(target, NativeEngine):
         model = Architecture.from_config(checkpoint.config)
         source = DecoderSource(checkpoint.weights, checkpoint.files)

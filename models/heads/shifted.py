@@ -17,6 +17,8 @@ from specstep.models.batching import Span
 from specstep.models.feed_checks import drafts_on_device
 from specstep.models.heads.engine import HeadEngine
 from specstep.models.heads.host import Host
+from specstep.models.heads.in_slots import ShiftedInSlots
+from specstep.models.slot_model import SlotModel
 
 
 class ShiftedNetwork(Protocol):
@@ -111,6 +113,11 @@ class ShiftedEngine(HeadEngine):
             own.chain[depth:] = [next(rows) for _ in range(span.num_logits)]
             own.side.update(zip(paths, rows, strict=False))
         return logits
+
+    def in_slots(self) -> SlotModel | None:
+        """See `HeadEngine.in_slots`."""
+        is_native = self.host.shares_pages and hasattr(self.network, "run_rows")
+        return ShiftedInSlots(self) if is_native else None
 
     def free(self, request_id: int) -> None:
         """See `ModelEngine.free`."""

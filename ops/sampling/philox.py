@@ -79,9 +79,20 @@ def _contexts(table: Table, drafts: Tensor) -> Tensor:
     low, high = table.ints(Column.CONTEXT_LOW), table.ints(Column.CONTEXT_HIGH)
     hashes = [high << 32 | low & _MASK]
     for tokens in drafts.unbind(1):
-        product = (hashes[-1] + tokens + 1) * MULTIPLIER
-        hashes.append(product ^ (product >> 32 & _MASK))
+        hashes.append(_next_hashes(hashes[-1], tokens))
     return torch.stack(hashes, dim=1)
+
+
+def _next_hashes(hashes: Tensor, tokens: Tensor) -> Tensor:
+    product = (hashes + tokens + 1) * MULTIPLIER
+    return product ^ (product >> 32 & _MASK)
+
+
+def extend_hashes(hashes: Tensor, tokens: Tensor) -> Tensor:
+    """`extend_hash` for `[...]` int64 hashes and `[..., k]` tokens, which end at the first -1."""
+    for column, is_token in zip(tokens.unbind(-1), (tokens >= 0).unbind(-1), strict=True):
+        hashes = _next_hashes(hashes, column).where(is_token, hashes)
+    return hashes
 
 
 def _words(
@@ -141,8 +152,20 @@ def gumbels(
     return -torch.log(least + excess.where(members != holder, 0)).flatten(2)[..., :vocab]
 
 
+def gumbels_at(table: Table, key: Tensor, tokens: Tensor) -> Tensor:
+    """Returns the `COUPLED` noise of step 0 for `[entries, n]` chosen tokens alone."""
+    groups, members = tokens // GROUP_SIZE, tokens % GROUP_SIZE
+    calls = groups * _CALLS_PER_GROUP + members % _CALLS_PER_GROUP
+    purpose = torch.full_like(tokens[:, 0], Purpose.COUPLED)
+    index = torch.cat((GROUP_INDEX + groups, calls), dim=1)[:, None]
+    shared, own = _words(table, key, purpose, tokens[:, :0], slice(1), index)[:, 0].chunk(2, dim=1)
+    excess = _exponential(own.gather(-1, members[..., None] // _CALLS_PER_GROUP)[..., 0])
+    least = _exponential(shared[..., 0]) / GROUP_SIZE
+    return -torch.log(least + excess.where(members != shared[..., 1] >> 26, 0))
+
+
 def coupled_gumbels(entries: Sequence[Entry], key: int, tokens: NDArray[Any]) -> NDArray[Any]:
-    """Returns the `COUPLED` noise of step 0 for `[entries, n]` chosen tokens alone, on the host."""
+    """`gumbels_at` on the host, where numpy takes a fraction of the time."""
     fields = [
         (entry.context, entry.stream, entry.seed if entry.flags & Flag.SEEDED else key % 2**64)
         for entry in entries

@@ -96,8 +96,7 @@ def test_logits_equal_the_cpu_kernels(pair):
 
 @pytest.mark.gpu
 def test_graphs_give_the_bits_of_plain_launches(pair):
-    graphed, eager = load(pair[0]), load(pair[0])
-    eager.run_decoder = eager.decoder.forward
+    graphed, eager = load(pair[0]), load(pair[0], cuda_graphs=False)
 
     sequences = [random_tokens(count, seed) for seed in range(3) for count in (1, 5, 8, 20)]
     actual, expected = ([fresh_logits(e, tokens) for tokens in sequences] for e in (graphed, eager))
@@ -127,7 +126,7 @@ def test_three_ranks_give_the_bits_of_one(pair):
 def test_a_speculative_step_waits_for_the_device_once(pair, options, monkeypatch):
     prompts = [random_tokens(count) for count in (4, 30, 11)]
     executor, requests = start(*map(load, pair), prompts, SamplingParams(**options))
-    for _ in range(4):  # The first steps check the kernels.
+    for _ in range(4):  # The first steps check the kernels, and capture the graphs.
         executor.step()
     waits, wait = [], torch.cuda.Event.synchronize
     monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(wait(event)))

@@ -25,7 +25,7 @@ def run_python(*arguments, interpret):
 
 def test_the_kernels_and_a_model_pair_pass_under_the_interpreter():
     names = ("linear_kernels", "expert_kernels", "attention_kernels", "tuning", "model_pair")
-    files = [FOLDER / f"test_{name}.py" for name in names]
+    files = [FOLDER / f"test_{name}.py" for name in (*names, "step_graphs")]
 
     output = run_python("-m", "pytest", "-q", "-m", "not gpu", *files, interpret=True)
 

@@ -4,12 +4,15 @@ import asyncio
 import ctypes
 import mmap
 import sys
+import weakref
 
 import pytest
 import torch
 
 from specstep import LLM, SamplingParams, SpecstepError
-from specstep.ops.native import PATH_VARIABLE
+from specstep.models.offload import Offload
+from specstep.ops.native import PATH_VARIABLE, load_library
+from support.graphs import capturing
 from support.heads import HEADS
 from support.pairs import engines, visible
 from support.updates import PROMPT, draft_logits, logits, saved_with, stored, trained
@@ -100,12 +103,10 @@ def check_a_round_of_training(target, draft, tmp_path, device, backend):
     llm, new = LLM(target, **options), trained(stored(target))
     before = logits(llm), draft_logits(llm)
     held = [t for each in engines(llm) for t in (*each.cache_tensors, *each.weight_table.memory())]
-    version = getattr(engines(llm)[0], "layout_version", -1)
     llm.sleep()
     assert not any(tensor.untyped_storage().nbytes() for tensor in held)
     llm.wake_up()
     assert (logits(llm), draft_logits(llm)) == before
-    assert getattr(engines(llm)[0], "layout_version", 0) > version
 
     llm.sleep(level=2)
     llm.wake_up(tags=["weights"])
@@ -132,6 +133,27 @@ def test_weights_that_leave_the_device_come_back(tmp_path, monkeypatch, device, 
         monkeypatch.setattr("specstep.models.offload.has_own_memory", lambda device: True)
     head = HEADS["dflash"](tmp_path)
     check_a_round_of_training(head.target, head.draft, tmp_path, device, backend)
+
+
+@pytest.mark.skipif(not load_library("model"), reason="the reference is never captured")
+def test_graphs_see_an_update_and_end_with_a_sleep(pair, tmp_path, monkeypatch):
+    new, options = trained(stored(pair.target)), {"draft": pair.draft, "draft_len": 3}
+    fresh = LLM(saved_with(pair.target, tmp_path, new), **options)
+    expected = visible(fresh.generate(PROMPT, PARAMS))
+    monkeypatch.setattr("specstep.models.offload.has_own_memory", lambda device: True)
+    for method in ("drop_caches", "move_weights"):  # The CPU's kernels keep their addresses.
+        monkeypatch.setattr(Offload, method, lambda *_: None)
+    with capturing():
+        llm = LLM(pair.target, device="cpu", **options)
+        graphs, stream = llm.engine.executor.graphs, llm.stream(PROMPT, PARAMS)
+        next(stream), next(stream), next(stream)
+        llm.update_weights(new)
+        assert graphs.steps and visible(llm.generate(PROMPT, PARAMS)) == expected
+        recorder = weakref.ref(graphs.captures.recorder)
+        llm.sleep()
+        llm.wake_up()
+        assert not graphs.steps
+        assert visible(llm.generate(PROMPT, PARAMS)) == expected and recorder() is None
 
 
 @pytest.mark.gpu

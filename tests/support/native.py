@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from specstep.core.feed import Feed
 from specstep.models.checkpoint import Checkpoint
@@ -40,6 +41,9 @@ def assert_same_logits(engine, actual, expected):
 class ThreadRank(Communicator):
     """A `Communicator` between the threads of `on_thread_ranks`."""
 
+    # Its gathers pass tensors between threads, which only a CPU's stand-in for a graph repeats.
+    can_capture = not torch.cuda.is_available()
+
     def __init__(self, rank, slots, barrier):
         self.rank, self.size = rank, len(slots)
         self._slots, self._barrier = slots, barrier
@@ -54,10 +58,16 @@ class ThreadRank(Communicator):
     def broadcast(self, value):
         return self.all_gather(value)[0]
 
+    def wait_for_device(self, event):
+        event.synchronize()
+
     def gather_columns(self, part, widths):
         parts = self.all_gather(part)
         assert [part.shape[1] for part in parts] == list(widths)
-        return torch.cat(parts, dim=1)
+        whole = part.new_empty((len(part), sum(widths)))
+        # As in a real gather, the other ranks' tensors are out of the capture guard's sight.
+        with _disable_current_modes():
+            return torch.cat(parts, dim=1, out=whole)
 
 
 def on_thread_ranks(size, work):

@@ -15,7 +15,6 @@ from specstep.apps.bench.suites import (
     decode,
     decode_tables,
     divergence,
-    gpu,
     head,
     loop,
     pairs,
@@ -29,6 +28,7 @@ from specstep.apps.bench.suites import (
     trees,
     workloads,
 )
+from specstep.apps.bench.suites.gpu import suite as gpu
 
 
 @dataclass(frozen=True)

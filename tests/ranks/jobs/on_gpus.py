@@ -27,6 +27,8 @@ def check_ranks_agree_with_each_other_and_with_one_rank():
         assert visible(llm.generate(PROMPTS, seeded)) == expected
         assert visible([asyncio.run(llm.generate_async(PROMPTS[0], seeded))]) == expected[:1]
         assert_same_everywhere(visible(llm.generate(PROMPTS, params(100, temperature=1))))
+        graphs = llm.engine.executor.graphs
+        assert bool(graphs and graphs.steps and not graphs.captures.has_failed) == own_gpus
 
 
 main(globals())

@@ -4,16 +4,11 @@ import pytest
 import torch
 
 from specstep.core.feed import Feed
-from specstep.models.graphs import Bucket, GraphedDecoder
+from specstep.models.graphs import Bucket
 from support.checkpoints import tiny_checkpoint
-from support.native import assert_same_logits, native_engine, random_tokens
+from support.graphs import CpuRecorder, capturing
+from support.native import assert_same_logits, native_engine, on_thread_ranks, random_tokens
 from support.trees import tree_feed
-
-
-def record_on_cpu(run):
-    """Like a graph, its replay takes no arguments and overwrites one tensor."""
-    output = run()
-    return lambda: output.copy_(run())
 
 
 @pytest.fixture(scope="module")
@@ -21,12 +16,9 @@ def model(tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp("model"))
 
 
-def graphed_engine(model, record=record_on_cpu):
-    engine = native_engine(model, kv_cache_tokens=512)
-    if engine.kernels == "reference":
-        pytest.skip("the reference is never captured")
-    engine.run_decoder = GraphedDecoder(engine.decoder, record)
-    return engine
+def graphed_engine(model, recorder=CpuRecorder):
+    with capturing(recorder):
+        return native_engine(model, kv_cache_tokens=512)
 
 
 def run_passes(engine, passes):
@@ -76,20 +68,36 @@ def test_padding_writes_to_no_page(model):
     assert keys.count_nonzero() == 3 * per_token
 
 
-def refuse_to_record(run):
-    raise RuntimeError("operation not permitted")
+class Refusing(CpuRecorder):
+    def record(self, run):
+        raise RuntimeError("operation not permitted")
 
 
-def record_wrongly(run):
-    return lambda: run() + 1
+class Forgetting(CpuRecorder):
+    def record(self, run):
+        return lambda: None
 
 
-@pytest.mark.parametrize("record", [refuse_to_record, record_wrongly])
-def test_a_bad_graph_warns_once_and_the_passes_still_run(model, record):
+@pytest.mark.parametrize("recorder", [Refusing, Forgetting])
+def test_a_bad_graph_warns_once_and_the_passes_still_run(model, recorder):
     plain, passes = native_engine(model), [(3,), (2,), (12,)]
 
     with pytest.warns(RuntimeWarning, match="cannot use a CUDA graph") as caught:
-        actual = run_passes(graphed_engine(model, record), passes)
+        actual = run_passes(graphed_engine(model, recorder), passes)
 
     assert len(caught) == 1
     assert_same_logits(plain, torch.cat(actual), torch.cat(run_passes(plain, passes)))
+
+
+def test_a_split_models_passes_are_captured_with_their_gathers(model):
+    passes = [(5, 3), (1, 1), (2, 1)]
+
+    def work(ranks):
+        engine = native_engine(model, communicator=ranks)
+        return torch.cat(run_passes(engine, passes)), engine.recorder.log.count("replay")
+
+    with capturing():
+        results = on_thread_ranks(2, work)
+
+    expected = torch.cat(run_passes(native_engine(model), passes))
+    assert all(torch.equal(logits, expected) and replays == 3 for logits, replays in results)
