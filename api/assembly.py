@@ -125,7 +125,9 @@ def open_draft(settings: Settings, ranks: Communicator, target: Checkpoint) -> D
         return draft
     if settings.draft_layers is not None:
         raise ValueError(_NEEDS_HEAD)
-    return draft, find_translation(target, draft)
+    translation = find_translation(target, draft)
+    draft.drop_tokenizer()
+    return draft, translation
 
 
 def load_target(checkpoint: Checkpoint, settings: Settings, ranks: Communicator) -> Any:

@@ -158,6 +158,11 @@ class Checkpoint:
         """The transformers tokenizer, or `None` if the model has no tokenizer files."""
         return load_tokenizer(self.files, trust_remote_code=self.trust_remote_code)
 
+    def drop_tokenizer(self) -> None:
+        """Frees the tokenizer, and keeps what follows from it. A paired draft needs no more."""
+        _ = self.vocab_size
+        self.tokenizer = None
+
     @cached_property
     def vocab_size(self) -> int:
         """The number of ids that may be emitted: the output layer's rows without its padding."""

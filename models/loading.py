@@ -24,6 +24,7 @@ from specstep.models.memory import (
     choose_max_seq_len,
     count_pages,
     explain_full_memory,
+    return_freed_memory,
 )
 from specstep.models.mixture import StoredExperts
 from specstep.models.native_engine import NativeEngine
@@ -52,6 +53,7 @@ def load_checkpoint(
             f"{options.quantization}; leave that option out, or use the original model"
         )
     checkpoint.changes.warn_of_memory(checkpoint.name, stored_format)
+    return_freed_memory()
     if model := _native_architecture(checkpoint, options):
         engine: Any = _load_native(checkpoint, model, options)
     else:
@@ -59,6 +61,7 @@ def load_checkpoint(
 
         engine = load_transformers_engine(checkpoint, options)
     engine.stored_format = stored_format
+    return_freed_memory()
     return engine
 
 

@@ -1,7 +1,8 @@
 """Fits a model's weights and KV cache into a device's memory."""
 
+import ctypes
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -64,6 +65,12 @@ def available_bytes(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0]
     available, room = psutil.virtual_memory().available, cgroup_room()
     return available if room is None else min(available, room)
+
+
+def return_freed_memory() -> None:
+    """Makes glibc give back the holes in its heap, which weights and caches are too big to fill."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def check_weights_fit(model: Architecture, sample: Matrix, options: EngineOptions) -> None:

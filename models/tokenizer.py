@@ -17,7 +17,7 @@ def load_tokenizer(files: ModelFiles, *, trust_remote_code: bool = False) -> Any
         from specstep.models.gguf.checkpoint import gguf_tokenizer
         from specstep.models.gguf.header import Header
 
-        return gguf_tokenizer(files, Header(files))
+        return gguf_tokenizer(files, Header(files).settings)
     settings = files.read_json("tokenizer_config.json") or {}
     is_single_file = files.find("tokenizer.json") is not None
     has_code = "auto_map" in settings

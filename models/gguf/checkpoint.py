@@ -1,8 +1,7 @@
 """A GGUF file, seen as a checkpoint."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from specstep.models.checkpoint import Checkpoint
 from specstep.models.files import ModelFiles, one_line
-from specstep.models.gguf.config import read_config, read_sampling
+from specstep.models.gguf.config import read_config, read_file_type, read_sampling
 from specstep.models.gguf.header import Header, Place
 from specstep.models.gguf.tensors import GgufWeights
 from specstep.models.gguf.vocabulary import Vocabulary
@@ -23,28 +22,29 @@ class GgufCheckpoint(Checkpoint):
 
     def __init__(self, files: ModelFiles) -> None:
         self.name, self.files, self.trust_remote_code = files.name, files, False
-        self._header = Header(files)
-        with _naming(files):
-            self.config = read_config(self._header)
-            self._weights = GgufWeights(self._header.places, self.config)
-        self.stored_format = self._weights.stored_format
-
-    @cached_property
-    def generation_config(self) -> dict[str, Any]:
-        """The stop tokens, and the sampling values that the file recommends."""
-        with _naming(self.files):
-            stops = Vocabulary(self._header.settings).stop_ids()
-        return read_sampling(self._header.settings) | {"eos_token_id": stops}
+        header = Header(files)
+        self._settings, self._places = header.settings, header.places
+        try:
+            self.config = read_config(header)
+            self._weights = GgufWeights(header.places, self.config)
+            stops = Vocabulary(header.settings).stop_ids()
+        except ValueError as error:
+            raise files.error(str(error)) from error
+        self.generation_config = read_sampling(header.settings) | {"eos_token_id": stops}
+        if kind := self._weights.commonest:
+            self.stored_format = f"GGUF {read_file_type(header.settings) or kind}"
 
     @cached_property
     def tokenizer(self) -> Any:
         """See `Checkpoint.tokenizer`."""
-        return gguf_tokenizer(self.files, self._header)
+        tokenizer = gguf_tokenizer(self.files, self._settings)
+        self._settings = {}  # Its lists of tokens and merges take tens of megabytes.
+        return tokenizer
 
     @cached_property
     def file_tensors(self) -> Mapping[str, Tensor]:
         """The bytes of each tensor, by llama.cpp's names."""
-        return _Bytes(self._header.places)
+        return _Bytes(self._places)
 
     @cached_property
     def base_weights(self) -> Mapping[str, Matrix]:
@@ -59,10 +59,10 @@ class GgufCheckpoint(Checkpoint):
         return self._weights
 
 
-def gguf_tokenizer(files: ModelFiles, header: Header) -> Any:
+def gguf_tokenizer(files: ModelFiles, settings: Mapping[str, Any]) -> Any:
     """Returns a file's tokenizer, or `None` if it has none."""
     try:
-        return Vocabulary(header.settings).tokenizer()
+        return Vocabulary(settings).tokenizer()
     except Exception as error:  # The tokenizers library raises plain `Exception`.
         reason = f"its tokenizer cannot be built: {one_line(error)}"
         raise files.error(f"{reason}; name the original model as tokenizer=") from error
@@ -75,11 +75,3 @@ class _Bytes(LazyWeights):
 
     def __getitem__(self, name: str) -> Tensor:
         return self._places[name].map()
-
-
-@contextmanager
-def _naming(files: ModelFiles) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise files.error(str(error)) from error

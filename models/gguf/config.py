@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gguf import LlamaFileType
+
 from specstep.core.validation import check_float
 from specstep.models.gguf.header import Header
 from specstep.models.gguf.tensors import ROPE_FACTORS, read_tensor
@@ -93,6 +95,12 @@ def read_config(header: Header) -> dict[str, Any]:
     else:
         return config
     return config | {"num_experts_per_tok": count("expert_used_count")}
+
+
+def read_file_type(settings: Mapping[str, Any]) -> str | None:
+    """Names the mix of types that the file says it has, such as `Q4_K_M`."""
+    stated = (kind.name for kind in LlamaFileType if kind == settings.get("general.file_type"))
+    return next((name.removeprefix("MOSTLY_") for name in stated if "MOSTLY_" in name), None)
 
 
 def read_sampling(settings: Mapping[str, Any]) -> dict[str, Any]:

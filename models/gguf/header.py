@@ -39,8 +39,7 @@ class Place:
 
     def map(self) -> Tensor:
         """Returns the bytes in a mapping of their own, so that they leave memory with it."""
-        end = self.start + self.nbytes
-        return torch.from_file(str(self.path), False, end, dtype=torch.uint8)[self.start :]
+        return torch.from_numpy(np.memmap(self.path, np.uint8, "c", self.start, self.nbytes))
 
 
 class Header:

@@ -64,7 +64,7 @@ class GgufWeights(LazyWeights):
     """The tensors. Each expert is one of its own, as in transformers' checkpoints.
 
     Attributes:
-        stored_format: Names the commonest quantised type; `None` if there is none.
+        commonest: The quantised type that takes the most bytes; `None` if there is none.
         widened: The types that are dequantised when read.
 
     Raises:
@@ -88,7 +88,7 @@ class GgufWeights(LazyWeights):
             if place.kind not in sizes and not _can_dequantize(place.kind):
                 raise ValueError(f"{name} has the GGUF type {place.kind}, which is not supported")
             sizes[place.kind] += place.nbytes
-        self.stored_format = f"GGUF {sizes.most_common(1)[0][0]}" if sizes else None
+        self.commonest = sizes.most_common(1)[0][0] if sizes else None
         self.widened = sorted({p.kind for p in quantised.values() if not _has_kernels(p)})
 
     def __getitem__(self, name: str) -> Matrix:

@@ -14,6 +14,7 @@ from support.cli import specstep
 from support.families import tiny_model
 from support.gguf_files import write_gguf
 from support.quantised import TOKENS, assert_near, edit_json, logits_of
+from support.updates import logits, saved_with, stored, trained
 
 on_both = pytest.mark.parametrize("backend", ["native", "transformers"])
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about tied layers.
@@ -101,6 +102,15 @@ def test_the_draft_is_not_adapted_and_the_text_is_the_targets(model, lora, tmp_p
     )
     llm = LLM(model, adapter=lora[0], draft=draft, draft_len=2)
     assert llm.generate([TOKENS], params)[0].outputs[0].token_ids == [lora[1][-1].argmax()]
+
+
+@on_both
+def test_an_update_replaces_merged_tensors_and_takes_the_dtype(model, lora, tmp_path, backend):
+    llm = LLM(model, adapter=lora[0], dtype="bfloat16", backend=backend)
+    tensors = trained(stored(model))
+    llm.update_weights(tensors)
+    fresh = LLM(saved_with(model, tmp_path, tensors), dtype="bfloat16", backend=backend)
+    assert logits(llm) == logits(fresh)
 
 
 def test_a_resumed_run_notices_an_adapter_and_a_dtype(model, lora, tmp_path):

@@ -11,12 +11,14 @@ from specstep import LLM, ModelLoadError, SamplingParams, load_engine
 from specstep.models.checkpoint import Checkpoint
 from specstep.models.gguf import names
 from specstep.models.gguf.vocabulary import Vocabulary
+from specstep.models.native_engine import NativeEngine
 from support.checkpoints import EOS_ID, START_ID, tiny_checkpoint
 from support.cli import json_lines, specstep
 from support.gguf_files import write_gguf
 from support.native import assert_same_logits, fresh_logits, native_engine, on_thread_ranks
 from support.quantised import TOKENS, assert_near, logits_of
 from support.sentencepiece import IDS, MERGES, NAMES, SPECIALS, sentencepiece_tokenizer
+from support.updates import logits, saved_with, stored, trained
 
 on_both = pytest.mark.parametrize("backend", ["native", "transformers"])
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
@@ -123,10 +125,17 @@ def test_a_type_without_kernels_is_widened_with_a_warning(model, tmp_path, caplo
 def test_ranks_give_the_same_bits(wide, tmp_path):
     path = write_gguf(wide, tmp_path / "model.gguf", q4_k_m)
     alone = native_engine(path)
-    for logits in on_thread_ranks(
+    for each in on_thread_ranks(
         3, lambda rank: fresh_logits(native_engine(path, communicator=rank), TOKENS)
     ):
-        assert_same_logits(alone, logits, fresh_logits(alone, TOKENS))
+        assert_same_logits(alone, each, fresh_logits(alone, TOKENS))
+
+
+def test_a_token_has_the_same_bits_in_any_pass(wide, tmp_path):
+    engine = native_engine(write_gguf(wide, tmp_path / "model.gguf", q4_k_m))
+    whole = fresh_logits(engine, TOKENS)
+    for count in (1, 5):
+        assert_same_logits(engine, fresh_logits(engine, TOKENS[:count]), whole[:count])
 
 
 def test_a_split_file_is_read_from_any_part_and_needs_them_all(model, q8, tmp_path):
@@ -190,6 +199,21 @@ def test_a_quantised_draft_stays_as_stored_and_a_float_one_is_rounded(model, q8,
     for options in ({"quantization": "int8"}, {"draft": q8, "draft_quantization": "int4"}):
         with pytest.raises(ModelLoadError, match=r"stored quantised \(GGUF Q8_0\)"):
             LLM(q8, **options)
+
+
+def test_a_file_pairs_with_its_own_checkpoint_without_translation(model, q8):
+    for target, draft in ((q8, model), (model, q8)):
+        assert isinstance(load_engine(draft, draft_for=load_engine(target)), NativeEngine)
+
+
+def test_only_an_unquantised_file_takes_new_weights(model, tmp_path):
+    path = write_gguf(model, tmp_path / "q.gguf", "Q5_0", edit=lambda out: out.add_file_type(15))
+    tensors = trained(stored(model))
+    with pytest.raises(ValueError, match=r"stored quantised \(GGUF Q4_K_M\)"):
+        LLM(path).update_weights(tensors)
+    llm = LLM(write_gguf(model, tmp_path / "f.gguf"))
+    llm.update_weights(tensors)
+    assert logits(llm) == logits(LLM(saved_with(model, tmp_path / "new", tensors)))
 
 
 def test_a_run_from_the_command_line_knows_its_file(model, q8, tmp_path):
