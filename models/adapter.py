@@ -124,7 +124,7 @@ class Adapter:
     def _check_kind(self) -> None:
         settings, advice = self._settings, "merge it with peft, and load the result as the model"
         if (kind := settings.get("peft_type", "LORA")) != "LORA":
-            raise self._files.error(f"it is a {kind} adapter, not a LoRA; {advice}")
+            raise self._files.error(f"its peft_type is {kind!r}, not 'LORA'; {advice}")
         if key := next(filter(settings.get, _UNMERGED_SETTINGS), None):
             raise self._files.error(f"its setting {key} is not supported; {advice}")
         if (start := settings.get("init_lora_weights", True)) not in _PLAIN_STARTS:

@@ -212,9 +212,8 @@ class WeightPacker:
         """See `Backend.pack`. `pieces` says where the matrices, and then the bias, come from."""
         if len({matrix.dtype for matrix in matrices if isinstance(matrix, Tensor)}) > 1:
             matrices = [m if isinstance(m, Stored) else m.float() for m in matrices]
-        quantization = (
-            self._options.output_quantization if gives_logits else self._options.quantization
-        )
+        name, depth = pieces[0].name if pieces else "", len(self._model.windows)
+        quantization = self._options.quantization_of(name, depth, gives_logits)
         weight = self._backend.pack(matrices, bias=bias, gated=gated, quantization=quantization)
         self.nbytes += weight.nbytes
         self.dtype = matrices[0].dtype

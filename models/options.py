@@ -1,5 +1,6 @@
 """How a model is to be loaded."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,6 +10,8 @@ import torch
 from specstep.core.validation import check_choice, check_int
 from specstep.ops.backend import Quantization
 from specstep.ranks.communicator import Communicator, SingleRank
+
+_DOWN_PROJECTION = re.compile(r"layers\.(\d+)\.mlp\.down_proj\.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +57,13 @@ class EngineOptions:
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), 1)
 
-    @property
-    def output_quantization(self) -> Quantization:
-        """How the output layer is rounded. At 4 bits it would lose more than any other layer."""
-        return "int8" if self.quantization else None
+    def quantization_of(self, name: str, depth: int, gives_logits: bool) -> Quantization:
+        """Says how a matrix of a model of `depth` layers is rounded.
+
+        Under int4, those that would lose the most keep 8 bits: the output layer, and the down
+        projections of the first third of the layers and of the last, whose inputs have huge
+        outliers. The choice ignores the values, so that all ranks and any update agree on it.
+        """
+        down = _DOWN_PROJECTION.search(name)
+        is_delicate = gives_logits or (down and not depth / 3 <= int(down[1]) < depth - 1)
+        return "int8" if self.quantization and is_delicate else self.quantization

@@ -1,5 +1,6 @@
 """Puts a model's matrices in a backend's layout, without changing the code that uses them."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -130,6 +131,8 @@ class _Packer:
         output_layer: nn.Module | None,
     ) -> None:
         self._table, self._names = table, names
+        layers = (re.search(r"layers\.(\d+)\.", name) for name in names.values())
+        self._depth = max((int(layer[1]) + 1 for layer in layers if layer), default=0)
         self.nbytes = 0
         self._backend = backend
         self._options, self._output_layer = options, output_layer
@@ -168,12 +171,12 @@ class _Packer:
         self, weight: Matrix, transposed: bool, *spellings: list[Piece], gives_logits: bool = False
     ) -> PackedMatrix:
         """Packs a matrix, which an update may give as any of these lists of pieces."""
-        part, options = weight, self._options
+        part, name = weight, spellings[0][0].name if spellings[0] else ""
         if transposed or not isinstance(weight, Stored):
             matrix = dense(weight)
             matrix = matrix.float() if matrix.dtype == torch.float64 else matrix
             part = matrix.T.contiguous() if transposed else matrix
-        rounding = options.output_quantization if gives_logits else options.quantization
+        rounding = self._options.quantization_of(name, self._depth, gives_logits)
         packed = self._backend.pack([part], quantization=rounding)
         self.nbytes += packed.nbytes
         result = PackedMatrix(self._backend, packed, weight.shape, transposed, *spellings[0])

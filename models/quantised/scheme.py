@@ -68,14 +68,14 @@ def _from_own_file(files: ModelFiles) -> dict[str, Any] | None:
 
 
 def _sizes(*values: Any) -> tuple[int, ...]:
-    return tuple(value for value in values if type(value) is int and value > 0)
+    return tuple(int(v) for v in values if type(v) in (int, float) and v > 0 and v % 1 == 0)
 
 
 def _awq(settings: Mapping[str, Any]) -> Scheme:
     version = str(settings.get("version") or settings.get("format") or "gemm").lower()
     bits = settings.get("bits", settings.get("w_bit", 4))
     if version != "gemm" or bits != 4:
-        raise _UnsupportedError(f"AWQ's {version} with {bits} bits")
+        raise _UnsupportedError(f"AWQ's {version} with {bits!r} bits")
     return Scheme("AWQ", "awq", _sizes(settings.get("group_size"), settings.get("q_group_size")))
 
 
@@ -83,7 +83,7 @@ def _gptq(settings: Mapping[str, Any]) -> Scheme:
     layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
     layout = "marlin" if settings.get("is_marlin_format") else layout
     if layout not in ("gptq", "gptq_v2") or settings.get("bits", 4) not in (4, 8):
-        raise _UnsupportedError(f"{layout} with {settings.get('bits')} bits")
+        raise _UnsupportedError(f"{layout} with {settings.get('bits')!r} bits")
     if key := next(filter(settings.get, ("rotation", "adapter")), None):
         raise _UnsupportedError(f"GPTQ with the setting {key}")
     return Scheme("GPTQ", layout, _sizes(settings.get("group_size")))
@@ -114,7 +114,7 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Scheme:
         layout, bits = group.get("format") or settings.get("format"), weights.get("num_bits", 8)
         is_known = bits == 8 or (bits == 4 and weights.get("type", "int") == "int")
         if layout not in _COMPRESSED_FORMATS or not is_known:
-            raise _UnsupportedError(f"compressed-tensors' {layout} with {bits} bits")
+            raise _UnsupportedError(f"compressed-tensors' {layout} with {bits!r} bits")
         block = _sizes(*weights.get("block_structure") or ())
         sizes += [weights.get("group_size"), *block[1:]]
         rows += block[:1]

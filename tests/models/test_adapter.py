@@ -124,7 +124,7 @@ def test_a_resumed_run_notices_an_adapter_and_a_dtype(model, lora, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"peft_type": "IA3"}, "IA3 adapter"),
+        ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
         ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ({"init_lora_weights": "pissa"}, "'pissa' changes the base model"),
         ({"use_dora": True}, "lora_A, lora_B for .*not supported"),

@@ -26,7 +26,7 @@ PACKINGS = {
     "awq": (awq, AWQ),
     "gptq": (gptq, GPTQ),
     "gptq with g_idx": (partial(gptq, shuffled=True), GPTQ),
-    "gptq with a short group": (partial(gptq, size=64, shuffled=True), GPTQ | {"group_size": 64}),
+    "gptq with a short group": (partial(gptq, size=64, shuffled=True), GPTQ | {"group_size": 64.0}),
     "gptq v2 at 8 bits": (
         partial(gptq, bits=8, size=ALL, version=2),
         GPTQ | {"bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"},
@@ -176,9 +176,12 @@ def test_what_cannot_be_read_is_refused_by_name(model, tmp_path, settings, tenso
 
 
 @pytest.mark.parametrize("backend", ["native", "transformers"])
-def test_int4_rounds_the_layers_and_keeps_8_bits_for_the_logits(model, tmp_path, backend):
-    _, twin = quantise(model, tmp_path, lambda w: ({}, round_to_int4(w).dequantize()), None)
-    if backend == "native":  # transformers keeps an untied embedding in float32.
-        name = "model.embed_tokens.weight"
-        change_tensors(twin, {name: round_to_int4(load_file(twin / WEIGHTS)[name]).dequantize()})
+def test_int4_keeps_8_bits_for_the_logits_and_the_outer_down_projections(tmp_path, backend):
+    model = tiny_checkpoint(tmp_path / "model", num_hidden_layers=4)
+    kept = ["lm_head", "norm", *(f"layers.{layer}.mlp.down_proj" for layer in (0, 1, 3))]
+    if backend == "transformers":  # It keeps an untied embedding in float32.
+        kept.append("embed_tokens")
+    twin = shutil.copytree(model, tmp_path / "twin")
+    rounded = {n: w for n, w in load_file(twin / WEIGHTS).items() if not any(k in n for k in kept)}
+    change_tensors(twin, {name: round_to_int4(w).dequantize() for name, w in rounded.items()})
     assert_near(logits_of(model, quantization="int4", backend=backend), logits_of(twin))
