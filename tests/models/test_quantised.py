@@ -11,12 +11,14 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from specstep import ModelLoadError, load_engine
+from specstep import LLM, ModelLoadError, load_engine
 from specstep.models.checkpoint import Checkpoint
 from specstep.ops.formats import Stored, round_to_int4
 from support.checkpoints import tiny_checkpoint
+from support.heads import mimo
 from support.native import assert_same_logits, fresh_logits, native_engine, on_thread_ranks
 from support.quantised import TOKENS, assert_near, awq, edit_json, fp8, gptq, logits_of, quantise
+from support.updates import draft_logits
 
 WEIGHTS, UP = "model.safetensors", "model.layers.0.mlp.up_proj"
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"}
@@ -143,6 +145,15 @@ def test_ranks_give_the_same_bits(model, tmp_path):
         3, lambda rank: fresh_logits(native_engine(stored, communicator=rank), TOKENS)
     ):
         assert_same_logits(alone, logits, fresh_logits(alone, TOKENS))
+
+
+def test_a_checkpoints_own_mtp_layer_drafts(tmp_path):
+    stored, twin = quantise(mimo(tmp_path).target, tmp_path, *PACKINGS["Qwen's fp8"])
+    ours, theirs = (
+        torch.tensor(draft_logits(LLM(each, draft="mtp", draft_len=1, draft_quantization=None)))
+        for each in (stored, twin)
+    )
+    assert_near(ours, theirs)
 
 
 def test_the_two_versions_of_gptq_are_told_apart_by_ranks(model, tmp_path):
