@@ -1,8 +1,8 @@
 """The device's side of drafting: copies, a model's chains and their trees, for all slots."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn import functional
 from specstep.drafter.slot_tree import SlotTrees
 from specstep.models.graphs import Bucket
 from specstep.models.slot_model import Round, SlotModel
-from specstep.models.slots import Order, SideDrafts, State, lay_out, steps
+from specstep.models.slots import Order, Rows, SideDrafts, State, lay_out, steps
 from specstep.sampler.slot_sampler import SlotSampler
 
 
@@ -102,14 +102,19 @@ class SlotDrafting:
         logits, states, trees = begun.logits, begun.states, None
         if self.sizes.num_side:
             trees = SlotTrees(self.proposal.side, num_side, states.shape[1])
-        for level in range(self.sizes.passes):
-            is_active, forks = depths > level, chain[:, None]
-            if level:
-                forks = torch.cat((forks, trees.paths), dim=1) if trees else forks
-                logits, states = self._extend(begun, level, is_active, states, trees)
+        actives, zero = depths > steps(self.sizes.passes, depths)[:, None], logits.new_zeros(())
+        chain_passes = self._chain_passes(depths)
+        for level, is_active in enumerate(actives):
+            forks = chain[:, None]
+            if level and trees:
+                forks = torch.cat((forks, trees.paths), dim=1)
+                logits, states = self._extend_trees(begun, level, is_active, states, trees)
+            elif level:
+                next_rows, wanted = next(chain_passes)
+                logits, states = begun.extend(next_rows, states[:, 0][next_rows.slots], wanted)
             if (missing := kept.shape[-1] - logits.shape[1]) != 0:
                 logits = functional.pad(logits, (0, missing), value=-math.inf)
-            rows, zero = logits.unflatten(0, (count, -1)), logits.new_zeros(())
+            rows = logits.unflatten(0, (count, -1))
             torch.where(is_active[:, None], rows[:, 0], zero, out=kept[0, :, level])
             if len(kept) > 1:
                 slots = steps(len(logits), chain) // forks.shape[1]
@@ -124,8 +129,25 @@ class SlotDrafting:
         if trees:
             trees.paths.copy_(self.agree(trees.paths))
 
-    def _extend(
-        self, begun: Round, level: int, is_active: Tensor, states: Tensor, trees: SlotTrees | None
+    def _chain_passes(self, depths: Tensor) -> Iterator[tuple[Rows, Tensor]]:
+        """Yields the rows that run each chain's last draft, and the wanted ones, pass by pass.
+
+        One layout serves them all: a slot whose chain is complete runs its last row again.
+        """
+        assert self.model
+        state, chain = self.state, self.proposal.chain
+        bucket = Bucket.holding(len(chain), len(chain), 1)
+        rows = lay_out(state, self.model.pages, bucket, state["length"], (depths > 1).long())
+        lasts = (depths[rows.slots] - 2).clamp(min=0) * rows.is_real
+        places = steps(self.sizes.passes - 1, chain)[:, None].minimum(lasts)
+        positions, wanted = (rows.batch.positions + places).int(), rows.pick(rows.starts)
+        for place, position, depth in zip(places, positions, places + 1, strict=True):
+            token_ids = chain[rows.slots, place].clamp(min=0)
+            batch = replace(rows.batch, positions=position)
+            yield rows._replace(token_ids=token_ids, batch=batch, depths=depth), wanted
+
+    def _extend_trees(
+        self, begun: Round, level: int, is_active: Tensor, states: Tensor, trees: SlotTrees
     ) -> tuple[Tensor, Tensor]:
         """Runs each chain's last draft, and all side drafts, which no model caches."""
         assert self.model
@@ -134,8 +156,6 @@ class SlotDrafting:
         bucket = Bucket.holding(len(chain) * width, len(chain), width)
         first = self.state["length"] + (level - 1)
         rows = lay_out(self.state, self.model.pages, bucket, first, is_active.long(), chain, side)
-        if trees and rows.nodes is not None:
-            parents = torch.cat((states[:, :1], trees.states), dim=1)[rows.slots, rows.nodes + 1]
-        else:
-            parents = states[:, 0][rows.slots]
+        assert rows.nodes is not None
+        parents = torch.cat((states[:, :1], trees.states), dim=1)[rows.slots, rows.nodes + 1]
         return begun.extend(rows, parents, rows.pick(rows.starts[:, None] + steps(width, chain)))

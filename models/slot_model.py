@@ -144,6 +144,6 @@ class WholeModel(SlotModel):
         return Round(*self._extend(rows, lasts, lasts), self._extend)
 
     def _extend(self, rows: Rows, _: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        token_ids = rows.token_ids.where(rows.token_ids < self.engine.vocab_size, 0)
+        token_ids = rows.token_ids * (rows.token_ids < self.engine.vocab_size)
         logits = self.engine.decoder.forward(token_ids, rows.batch, wanted)
         return logits, logits[:, :0]

@@ -6,6 +6,7 @@ shapes are fixed by the arguments. A list of tokens is padded with -1.
 
 from array import array
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -118,8 +119,13 @@ def count_tokens(padded: Tensor) -> Tensor:
 
 
 def steps(count: int, like: Tensor) -> Tensor:
-    """Returns `[count]` int64 from 0 up, on another tensor's device."""
-    return torch.arange(count, device=like.device)
+    """Returns `[count]` int64 from 0 up, on another tensor's device. It must not be changed."""
+    return _steps(count, like.device)
+
+
+@cache  # Each is one launch fewer in a graph, which must find it at the same address.
+def _steps(count: int, device: torch.device) -> Tensor:
+    return torch.arange(count, device=device)
 
 
 class SideDrafts(NamedTuple):

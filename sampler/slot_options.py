@@ -87,6 +87,7 @@ class SlotOptions:
             Edits(*map(any, zip(*(seat.edits for seat in own), strict=True))),
             Rule.COUPLED in rules,
             rules != {Rule.GREEDY},
+            any(seat.plan.rule != Rule.GREEDY and not seat.plan.needs_key for seat in own),
             any(seat.editor for seat in own),
             count if wanted else None,
         )

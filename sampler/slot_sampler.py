@@ -36,6 +36,8 @@ class Needs(NamedTuple):
         edits: The kinds of edits.
         is_coupled: Whether any draws with noise that its drafts can know.
         is_random: Whether any draws at all.
+        is_seeded: Whether any draws by a seed. The others have a new key in each step, and so
+            can do without the hash of their tokens.
         has_hook: Whether the host edits any one's logits.
         num_logprobs: The likeliest tokens to score, or `None` if none is to be scored.
     """
@@ -44,6 +46,7 @@ class Needs(NamedTuple):
     edits: Edits
     is_coupled: bool
     is_random: bool
+    is_seeded: bool
     has_hook: bool
     num_logprobs: int | None
 
@@ -185,7 +188,7 @@ class SlotSampler:
 
     def advance(self, tokens: Tensor) -> None:
         """Takes `[slots, k]` new tokens into the hashes and the counts."""
-        if self.needs.is_random:
+        if self.needs.is_seeded:
             self.state["hash"].copy_(philox.extend_hashes(self.state["hash"], tokens))
         if self.needs.edits.penalties:
             add_counts(self.state["counts"], tokens)
