@@ -19,6 +19,7 @@ from specstep.models.heads.loading import MTP, check_fit, load_head
 from specstep.models.heads.stored import StoredHead
 from specstep.models.loaded_model import open_model
 from specstep.models.loading import EngineOptions, load_checkpoint
+from specstep.ops.backend import Quantization
 from specstep.pairing import find_translation
 from specstep.ranks.agreement import require_same
 from specstep.ranks.communicator import Communicator, OwnCopy
@@ -28,6 +29,8 @@ from specstep.settings import Settings
 
 # The target's part of a `cache_fraction` that a draft model must live within too.
 _TARGET_PART = 2 / 3
+# A narrower draft stays in the processor's caches, where fewer bits save it no time.
+_LEAST_INT5_WIDTH = 512
 _NEEDS_HEAD = "draft_layers applies only to a draft that is a head"
 
 Draft: TypeAlias = tuple[Checkpoint, Translation | None] | StoredHead | str
@@ -155,6 +158,14 @@ def load_draft(draft: Draft, settings: Settings, target: Any) -> Any:
     return TranslatedEngine(engine, translation) if translation else engine
 
 
+def _cheapest_rounding(draft: Checkpoint | None) -> Quantization:
+    """Gives `"auto"` its meaning on a CPU. A head has no checkpoint."""
+    if draft and draft.stored_format:
+        return None
+    width = draft and draft.text_setting("hidden_size")
+    return "int5" if isinstance(width, int) and width >= _LEAST_INT5_WIDTH else "int8"
+
+
 def _options(
     settings: Settings, ranks: Communicator, role: str, checkpoint: Checkpoint | None = None
 ) -> EngineOptions:
@@ -162,11 +173,12 @@ def _options(
     if device.type == "cuda" and device.index is None:  # Each thread has its own current GPU.
         device = torch.device("cuda", torch.cuda.current_device())
     if quantization == "auto":
-        is_quantised = checkpoint and checkpoint.stored_format
-        quantization = "int8" if device.type == "cpu" and not is_quantised else None
+        rounding = _cheapest_rounding(checkpoint) if device.type == "cpu" else None
+    else:
+        rounding = quantization
     return EngineOptions(
         device=device,
-        quantization=quantization,
+        quantization=rounding,
         max_seq_len=settings.max_seq_len,
         kv_cache_tokens=settings.kv_cache_tokens,
         cache_fraction=settings.cache_fraction,

@@ -83,7 +83,7 @@ def check_weights_fit(model: Architecture, sample: Matrix, options: EngineOption
     """
     itemsize = sample.nbytes / sample.shape.numel()
     if options.quantization:
-        itemsize = 1 if options.quantization == "int8" else 0.5
+        itemsize = int(options.quantization.removeprefix("int")) / 8
     elif isinstance(sample, GgufBlocks) and options.device.type != "cpu":
         itemsize = sample.dtype.itemsize
     needed = model.num_matrix_weights * itemsize // options.communicator.size

@@ -21,6 +21,7 @@ class EngineOptions:
     Attributes:
         device: Where the weights and the cache live.
         quantization: `"int8"` or `"int4"` rounds the weights; `None` keeps them as stored.
+            A CPU also has `"int5"`, for drafts.
         max_seq_len: The longest sequence, within the model's own limit.
         kv_cache_tokens: The cache's capacity, rounded up to whole pages. By default it is what
             `max_batch_size` full sequences need, or a share of the free memory if that is less.
@@ -49,7 +50,8 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", torch.device(self.device))
-        check_choice("quantization", self.quantization, (None, "int8", "int4"))
+        for_drafts = ("int5",) if self.device.type == "cpu" else ()
+        check_choice("quantization", self.quantization, (None, "int8", "int4", *for_drafts))
         check_choice("backend", self.backend, ("auto", "native", "transformers"))
         check_int("max_batch_size", self.max_batch_size, 1)
         check_int("page_size", self.page_size, 1)

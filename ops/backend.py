@@ -9,7 +9,7 @@ from torch import Tensor
 
 from specstep.ops.formats import Matrix
 
-Quantization: TypeAlias = Literal["int8", "int4"] | None
+Quantization: TypeAlias = Literal["int8", "int5", "int4"] | None
 # A distance beyond any context, whose sum with a position still fits in int32.
 UNLIMITED = 2**30
 
@@ -209,7 +209,7 @@ class Backend(Protocol):
             gated: The two parts are a gate and an up projection; the layer gives
                 `silu(gate) * up`.
             quantization: Rounds the parts that are plain tensors, and lets `linear` round its
-                input. `"int4"` is `round_to_int4`.
+                input. `"int4"` and `"int5"`, which is for CPUs, are `round_to_ints`.
         """
 
     def memory_of(self, weight: PackedWeight) -> list[Tensor]:

@@ -5,7 +5,6 @@ views of a mapped file.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
@@ -24,8 +23,8 @@ GGUF_BLOCKS = {
     "Q6_K": (256, 210),
 }
 INT4_GROUP = 32
-# The levels that a group's largest weight is tried at. Below -8 it is clipped.
-_INT4_REACHES = (-8.0, -7.0, -7.5, -8.5)
+# A group's largest weight is tried at the lowest level plus each of these. Below it, it is clipped.
+_REACHES = (0.0, 1.0, 0.5, -0.5)
 # So many weights, with their temporaries, stay in a CPU's cache.
 _CPU_WEIGHTS_AT_ONCE = 2**16
 _GPU_WEIGHTS_AT_ONCE = 2**24
@@ -190,44 +189,46 @@ def dense(matrix: Matrix) -> Tensor:
     return matrix.dequantize() if isinstance(matrix, Stored) else matrix
 
 
-def with_int4(parts: Sequence[Matrix]) -> list[Stored]:
-    """Rounds those of the parts that are plain tensors."""
-    return [part if isinstance(part, Stored) else round_to_int4(part) for part in parts]
-
-
 def round_to_int4(matrix: Tensor) -> GroupedInts:
+    """Gives `round_to_ints` of 4 bits, which has the form of GGUF's Q4_0."""
+    return round_to_ints(matrix, 4)
+
+
+def round_to_ints(matrix: Tensor, bits: Literal[4, 5]) -> GroupedInts:
     """Rounds `[outputs, inputs]` on its device. A row's result depends on that row alone.
 
-    The result has the form of GGUF's Q4_0: a float16 scale for each 32 weights, and no zeros. Each
-    group is rounded in a few ways, and keeps the levels and scale with the least squared error.
+    The result has a float16 scale for each 32 weights, and no zeros. Each group is rounded in a few
+    ways, and keeps the levels and scale with the least squared error. 5 bits are held in 8.
     """
+    held: Literal[4, 8] = 4 if bits == 4 else 8
     outputs, inputs = matrix.shape
     groups = -(-inputs // INT4_GROUP)
-    levels = matrix.new_empty((outputs, -(-inputs // 2)), dtype=torch.uint8)
+    levels = matrix.new_empty((outputs, -(-inputs * held // 8)), dtype=torch.uint8)
     scales = matrix.new_empty((outputs, groups), dtype=torch.float16)
     at_once = _CPU_WEIGHTS_AT_ONCE if matrix.is_cpu else _GPU_WEIGHTS_AT_ONCE
     step = max(at_once // inputs, 1)
     for first in range(0, outputs, step):
         rows = slice(first, first + step)
         padded = functional.pad(matrix[rows].detach().float(), (0, -inputs % INT4_GROUP))
-        chosen, scale = _round_groups(padded.reshape(-1, INT4_GROUP))
-        levels[rows] = pack_nibbles(chosen.view(len(padded), -1)[:, :inputs])
+        chosen, scale = _round_groups(padded.reshape(-1, INT4_GROUP), -(2 ** (bits - 1)))
+        chosen = chosen.add_(2 ** (held - 1)).to(torch.uint8).view(len(padded), -1)[:, :inputs]
+        levels[rows] = pack_nibbles(chosen) if held == 4 else chosen
         scales[rows] = scale.view(-1, groups)
-    return GroupedInts(4, inputs, INT4_GROUP, levels, scales, dtype=matrix.dtype)
+    return GroupedInts(held, inputs, INT4_GROUP, levels, scales, dtype=matrix.dtype)
 
 
-def _round_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """Gives `[groups, size]` uint8 levels and `[groups, 1]` float16 scales."""
+def _round_groups(groups: Tensor, lowest: int) -> tuple[Tensor, Tensor]:
+    """Gives `[groups, size]` signed levels, as floats, and `[groups, 1]` float16 scales."""
     low, high = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
     largest = torch.where(high > -low, high, low)
     unit = groups / largest.masked_fill(largest == 0, 1)
     best, best_gain = torch.zeros_like(largest), torch.zeros_like(largest)
-    for reach in _INT4_REACHES:
-        levels = (unit * reach).round_().clamp_(-8, 7)
+    for reach in _REACHES:
+        levels = (unit * (lowest + reach)).round_().clamp_(lowest, -1 - lowest)
         overlap = (levels * groups).sum(1, keepdim=True)
         scale = overlap / levels.square_().sum(1, keepdim=True).clamp_min_(1)
         gain = scale * overlap  # By how much the squared error is below the squared weights.
         best, best_gain = torch.where(gain > best_gain, scale, best), gain.maximum(best_gain)
     scales = (best + 0 * largest).half()  # A NaN or an infinity must not pass for zeros.
     levels = groups / scales.float().masked_fill_(scales == 0, torch.inf)
-    return levels.round_().clamp_(-8, 7).add_(8).to(torch.uint8), scales
+    return levels.round_().clamp_(lowest, -1 - lowest), scales

@@ -20,7 +20,7 @@ from specstep.ops.backend import (
     RmsNorm,
 )
 from specstep.ops.experts import mix_experts
-from specstep.ops.formats import Matrix, Stored, round_to_int4
+from specstep.ops.formats import Matrix, Stored, round_to_ints
 
 INT8_GROUP = 32
 _SCALE_CANDIDATES = 8
@@ -73,8 +73,8 @@ def round_to_int8(matrix: Tensor) -> Tensor:
 def _values(part: Matrix, quantization: Quantization) -> Tensor:
     if isinstance(part, Stored):
         return part.dequantize()
-    if quantization == "int4":
-        return round_to_int4(part).dequantize()
+    if quantization in ("int4", "int5"):
+        return round_to_ints(part, 4 if quantization == "int4" else 5).dequantize()
     return round_to_int8(part) if quantization else part
 
 

@@ -83,7 +83,7 @@ class CpuBackend(Backend):
         quantization: Quantization = None,
     ) -> PackedWeight:
         """See `Backend.pack`."""
-        check_choice("quantization", quantization, (None, "int8", "int4"))
+        check_choice("quantization", quantization, (None, "int8", "int5", "int4"))
         return self._packer.pack(parts, bias, gated, quantization)
 
     def memory_of(self, weight: PackedWeight) -> list[Tensor]:

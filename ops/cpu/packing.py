@@ -149,8 +149,8 @@ def _describe(part: Matrix, quantization: Quantization) -> _Source:
 
     if isinstance(part, Tensor):
         dtype, matrix = _float_type("weights", part), rows("weights", part, part.dtype, inputs)
-        if quantization == "int4":
-            return _Source("kBlocks", {"stacked": matrix}, _blocks("kRounded4", INT4_GROUP))
+        if encoding := {"int4": "kRounded4", "int5": "kRounded5"}.get(quantization or ""):
+            return _Source("kBlocks", {"stacked": matrix}, _blocks(encoding, INT4_GROUP))
         return _Source("kInt8" if quantization else dtype, {"stacked": matrix}, {})
     if isinstance(part, GgufBlocks):
         weights, size = GGUF_BLOCKS[part.kind]

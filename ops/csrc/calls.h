@@ -32,9 +32,9 @@ int64_t slot_floats(void);
 int64_t gather(const GatherPlan* plan, bool offers, const float* part, int64_t rows, float* whole);
 
 // The model library. `ops/backend.py` says what the operations and their arguments mean.
-// `ops/formats.py` defines the stored formats. `kRounded4` is made from floats as they are packed.
+// `ops/formats.py` defines the stored formats. The last two are made from floats while packing.
 typedef enum {
-  kQ8_0, kQ4_0, kQ5_0, kQ5_1, kQ4_K, kQ5_K, kQ6_K, kInts4, kInts8, kFloat8, kRounded4
+  kQ8_0, kQ4_0, kQ5_0, kQ5_1, kQ4_K, kQ5_K, kQ6_K, kInts4, kInts8, kFloat8, kRounded4, kRounded5
 } Encoding;
 
 typedef struct {

@@ -10,10 +10,11 @@ from torch.testing import assert_close
 from specstep.ops import native
 from specstep.ops.backend import RmsNorm
 from specstep.ops.cpu import CpuBackend
-from specstep.ops.formats import GGUF_BLOCKS, Float8, dense, round_to_int4
+from specstep.ops.formats import GGUF_BLOCKS, Float8, dense, round_to_ints
 from specstep.ops.reference import ReferenceBackend
 from support.cpu_paths import NATIVE_PATHS, X86_PATHS, threads
 from support.formats import KINDS, random_stored
+from support.opt_in_paths import use_modelled_library
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 gated_or_not = pytest.mark.parametrize("gated", [False, True])
@@ -83,7 +84,7 @@ def test_is_exact_for_activations_that_need_no_rounding(backend, kind):
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q5_0", "Q6_K", "Q8_0"])
-@pytest.mark.parametrize("byte", [0x7F, 0x80, 0xFF])
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_sums_do_not_saturate_at_the_extremes(backend, kind, byte):
     matrix, size = random_stored(kind, 1, 256), GGUF_BLOCKS[kind][1]
     matrix.blocks.view(-1, size)[:, slice(192) if kind == "Q6_K" else slice(2, None)] = byte
@@ -104,7 +105,7 @@ def test_matches_the_reference(backend, kind, gated):
 def test_a_row_has_the_same_bits_in_any_batch_slice_and_threads(backend, kind):
     layer = Layer.of(kind, 50, gated=True, rows=135)
     whole = layer.run(backend)
-    for rows in (slice(1, 2), slice(5, 7), slice(8, 13)):
+    for rows in (slice(count, 2 * count) for count in range(1, 10)):
         assert torch.equal(layer.run(backend, rows), whole[rows])
         with threads(3):
             assert torch.equal(layer.run(backend, rows, slice(9, 44)), whole[rows, :, 9:44])
@@ -117,6 +118,17 @@ def test_a_row_has_the_same_bits_in_any_batch_slice_and_threads(backend, kind):
 def test_the_x86_paths_give_the_same_bits(path, kind):
     layer = Layer.of(kind, 40, gated=True, rows=3)
     assert torch.equal(layer.run(CpuBackend(path)), layer.run(CpuBackend(X86_PATHS[0])))
+
+
+@every_kind
+def test_the_modelled_vnni_path_gives_them_too(modelled_library, kind, monkeypatch):
+    layer = Layer.of(kind, 40, gated=False, rows=17)
+    expected, weights = layer.run(CpuBackend("avx2")), stored(CpuBackend("avx2"), *layer.parts)
+    use_modelled_library(monkeypatch, modelled_library)
+    backend = CpuBackend("avx512_vnni")
+    assert torch.equal(stored(backend, *layer.parts), weights)
+    for rows in (*range(1, 9), 17):
+        assert torch.equal(layer.run(backend, slice(rows)), expected[:rows])
 
 
 @gated_or_not
@@ -164,13 +176,15 @@ def test_widens_every_fp8_value(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_int4_is_the_references_rounding(backend, dtype):
+@pytest.mark.parametrize("bits", [4, 5])
+def test_a_few_bits_are_the_references_rounding(backend, dtype, bits):
     matrix = (torch.randn(70, 203) * torch.logspace(-3, 2, 70).unsqueeze(1)).to(dtype)
     matrix[0], matrix[1, 0] = 0, torch.nan
-    found = stored(backend, matrix, quantization="int4")
+    found = stored(backend, matrix, quantization=f"int{bits}")
     # A choice of scales that ties within rounding may go either way.
-    assert (found != dense(round_to_int4(matrix)))[2:].float().mean() < 0.005
+    assert (found != dense(round_to_ints(matrix, bits)))[2:].float().mean() < 0.005
     assert not found[0].any() and found[1, 0].isnan()
+    assert ((found - matrix).norm(dim=1) < 1.9 / 2**bits * matrix.float().norm(dim=1))[2:].all()
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0", "fp8-row"])

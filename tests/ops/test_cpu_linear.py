@@ -14,7 +14,7 @@ from specstep.ops.reference import ReferenceBackend, quantize_int8
 from support.checkpoints import tiny_checkpoint
 from support.cpu_paths import NATIVE_PATHS, X86_PATHS, threads
 from support.native import fresh_logits, native_engine, random_tokens
-from support.opt_in_paths import build_modelled_library, use_modelled_library
+from support.opt_in_paths import use_modelled_library
 
 FORMATS = [
     (torch.bfloat16, None),
@@ -25,13 +25,6 @@ FORMATS = [
 every_format = pytest.mark.parametrize(("dtype", "quantization"), FORMATS)
 gated_or_not = pytest.mark.parametrize("gated", [False, True])
 opt_in_paths = pytest.mark.parametrize("backend", native.OPT_IN_PATHS, indirect=True)
-
-
-@pytest.fixture(scope="module")
-def modelled_library(tmp_path_factory):
-    if "avx512_vnni" not in NATIVE_PATHS:
-        pytest.skip("the software model of the opt-in paths needs AVX-512 with VNNI")
-    return build_modelled_library(tmp_path_factory.mktemp("modelled"))
 
 
 @pytest.fixture(params=[*NATIVE_PATHS, *native.OPT_IN_PATHS])
@@ -123,7 +116,7 @@ def test_a_row_has_the_same_bits_in_any_batch(backend, dtype, quantization):
     # Wide enough that the whole batch goes in chunks of rows and blocks of inputs.
     layer = Layer(40, 4200, dtype, quantization, gated=False, rows=270)
     whole = layer.run(backend)
-    for count in (*range(1, 18), 29):
+    for count in (*range(1, 18), 29, 33):
         rows = slice(count, 2 * count)
         assert torch.equal(layer.run(backend, rows=rows), whole[rows])
 
@@ -210,7 +203,10 @@ def test_int8_errs_less_than_plain_groups_of_32_among_outliers(backend):
 def test_an_opt_in_path_only_rounds_the_activations_to_nearest(backend):
     matrix, x = torch.randn(70, 203).bfloat16(), torch.randn(37, 203)
     x[:, 0] = 1 + torch.arange(37) / 256  # Every other one is a tie.
-    expected = x.bfloat16().double() @ matrix.double().T
+    rounded = x.bfloat16().double()
+    if backend.path == "amx":  # It adds what is left, rounded again.
+        rounded += (x - rounded).bfloat16()
+    expected = rounded @ matrix.double().T
     assert_close(backend.linear(x, backend.pack([matrix])), expected.float(), atol=3e-5, rtol=0)
 
 
@@ -230,7 +226,8 @@ def test_a_model_rounds_only_when_asked_and_alike_in_any_pass(backend, monkeypat
     engine = native_engine(model)
     assert (default.kernels, engine.kernels) == ("cpu-x86", f"cpu-{backend.path}")
     whole = fresh_logits(engine, tokens)
-    assert 1e-3 < (whole - fresh_logits(default, tokens)).abs().max() < 0.3
+    least, most = (0, 0.01) if backend.path == "amx" else (1e-3, 0.3)
+    assert least < (whole - fresh_logits(default, tokens)).abs().max() < most
     for count in (1, 5, 17):
         assert torch.equal(fresh_logits(engine, tokens[:count]), whole[:count])
 
@@ -248,8 +245,23 @@ def test_the_software_model_gives_the_processors_bits(path, modelled_library, mo
 def test_amx_leaves_no_thread_configured(modelled_library, monkeypatch):
     use_modelled_library(monkeypatch, modelled_library)
     with threads(3):
+        before = modelled_library.amx_configured_threads()
         Layer(200, 70, torch.bfloat16, None, gated=False, rows=33).run(CpuBackend("amx"))
-    assert modelled_library.amx_configured_threads() == 0
+    assert modelled_library.amx_configured_threads() == before
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("backend", ["amx"], indirect=True)
+def test_amx_takes_turns_with_another_librarys_registers(backend, quantization):
+    layer, square = Layer(200, 70, torch.bfloat16, quantization, False, 20), torch.randn(64, 64)
+    # On a processor with AMX, PyTorch's own product sets them.
+    disturb = getattr(backend._library, "amx_configure_otherwise", lambda threads: None)
+    with threads(3):
+        ours, theirs = layer.run(backend), square.bfloat16() @ square.bfloat16()
+        for _ in range(2):
+            disturb(3)
+            assert torch.equal(layer.run(backend), ours)
+            assert torch.equal(square.bfloat16() @ square.bfloat16(), theirs)
 
 
 @pytest.mark.parametrize(

@@ -1,56 +1,72 @@
-// The inner loops of `linear` on AMX, whose registers are matrices of up to 16 rows of 64 bytes.
-// A register of weights takes one vector from each plane, so the packed layouts serve as they are.
+// The inner loops of `linear` on AMX, whose registers are matrices of 16 rows of 64 bytes.
+// A register of weights takes one vector from each plane. Rows go in blocks of 16, two at a time.
+// A last block that is short reads on into whatever follows, and those rows' sums are not used.
 #pragma once
 
 #include "convert.h"
 #include "tile.h"
 
-struct AmxPairFormat : PairFormat {};
-
-struct AmxInt8Format : Int8Format {
-  static constexpr bool kTwins = false;
-  // Its values are those for every cell's first quad, and then those for the second.
-  struct Input : Int8Format::Input {};
+// An activation is the sum of two bfloat16 values, which together hold 16 of its 24 bits.
+struct AmxPairFormat : PairFormat {
+  struct Input {
+    Bfloat16 parts[2][kDepth];
+  };
 };
 
 constexpr int kAmxRows = 16;
 template <>
-inline constexpr int kMostRows<AmxPairFormat> = kAmxRows;
+inline constexpr int kUnitRows<AmxPairFormat> = kAmxRows;
 template <>
-inline constexpr int kMostRows<AmxInt8Format> = kAmxRows;
+inline constexpr int kUnitRows<AmxInt8Format> = kAmxRows;
+template <>
+inline constexpr int kMostRows<AmxPairFormat> = 2 * kAmxRows;
+template <>
+inline constexpr int kMostRows<AmxInt8Format> = 2 * kAmxRows;
 
-INLINE void convert(const float* x, AmxInt8Format::Input& input) {
-  convert(x, static_cast<Int8Format::Input&>(input));
-  const auto quads = read<Words>(input.factors);
-  constexpr int kPlanes = Int8Format::kPlanes, kQuads = Int8Format::kQuads;
-  Words sorted = {};
-  UNROLL for (int q = 0; q < kLanes; ++q) sorted[q % kQuads * kPlanes + q / kQuads] = quads[q];
-  std::memcpy(input.factors, &sorted, sizeof sorted);
+INLINE void convert(const float* x, AmxPairFormat::Input& input) {
+  for (int k = 0; k < PairFormat::kDepth; ++k) {
+    narrow(x[k], input.parts[0][k]);
+    narrow(x[k] - bit_cast<float>(uint32_t{input.parts[0][k].bits} << 16), input.parts[1][k]);
+  }
 }
 
-// The shapes of one thread's registers. They last for one `linear`, since PyTorch may set its own
-// on the same thread before the next.
+// One thread's registers, all at full size. Their shapes last for one `linear`, since PyTorch may
+// set its own on the same thread before the next.
 class AmxRegisters {
  public:
-  enum Number { kLowSums, kHighSums, kInputs, kLowWeights, kHighWeights };
+  static constexpr int kLowWeights = 6, kHighWeights = 7;
+  // Those of a block of rows.
+  template <int Block>
+  struct Of {
+    static constexpr int kFirstRow = Block * kAmxRows;
+    static constexpr int kLowSums = 3 * Block, kHighSums = kLowSums + 1, kInputs = kLowSums + 2;
+  };
 
-  static void prepare(int64_t rows, int planes) {
-    if (rows == rows_) return;
+  static void prepare() {
+    if (is_prepared_) return;
     Shapes shapes = {};
     shapes.palette = 1;
-    const auto set = [&](Number number, int height, int bytes) {
-      shapes.rows[number] = height, shapes.row_bytes[number] = bytes;
-    };
-    for (Number sums : {kLowSums, kHighSums}) set(sums, rows, sizeof(Floats));
-    for (Number weights : {kLowWeights, kHighWeights}) set(weights, planes, sizeof(Words));
-    set(kInputs, rows, 4 * planes);
+    std::fill_n(shapes.rows, 8, kAmxRows), std::fill_n(shapes.row_bytes, 8, sizeof(Words));
     amx_configure(&shapes);
-    rows_ = rows;
+    is_prepared_ = true;
   }
 
   static void release() {
-    if (rows_) amx_release();
-    rows_ = 0;
+    if (is_prepared_) amx_release();
+    is_prepared_ = false;
+  }
+
+  // `weights` has a `low` and a `high` in the first plane.
+  template <class Weights>
+  static INLINE void load_weights(const Weights& weights, int64_t plane_bytes) {
+    amx_load<kLowWeights>(&weights.low, plane_bytes);
+    amx_load<kHighWeights>(&weights.high, plane_bytes);
+  }
+
+  template <class Body>
+  static INLINE void for_each_block(int64_t rows, Body body) {
+    body(Of<0>{});
+    if (rows > kAmxRows) body(Of<1>{});
   }
 
  private:
@@ -60,7 +76,7 @@ class AmxRegisters {
     uint16_t row_bytes[16];
     uint8_t rows[16];
   };
-  static inline thread_local int64_t rows_ = 0;
+  static inline thread_local bool is_prepared_ = false;
 };
 
 // Fetches a step's part of what lies ahead, each line once: AMX's steps are too short for more.
@@ -72,64 +88,66 @@ INLINE void prefetch_ahead(const Tile<Format>& tile, int64_t step) {
   }
 }
 
-// Loads the operands of two products. `weights` has a `low` and a `high` in the first plane.
-template <class Format, class Weights>
-INLINE void load_operands(const Tile<Format>& tile, const void* inputs, const Weights& weights) {
-  amx_load<AmxRegisters::kInputs>(inputs, sizeof(typename Format::Input));
-  amx_load<AmxRegisters::kLowWeights>(&weights.low, tile.layout.plane_bytes);
-  amx_load<AmxRegisters::kHighWeights>(&weights.high, tile.layout.plane_bytes);
-}
-
 inline void multiply_rows(const Tile<AmxPairFormat>& tile, int64_t rows) {
   using R = AmxRegisters;
-  R::prepare(rows, PairFormat::kPlanes);
-  amx_load<R::kLowSums>(&tile.sums->low, sizeof(Pair));
-  amx_load<R::kHighSums>(&tile.sums->high, sizeof(Pair));
+  R::prepare();
+  R::for_each_block(rows, [&](auto block) INLINE_LAMBDA {
+    using B = decltype(block);
+    amx_load<B::kLowSums>(&tile.sums[B::kFirstRow].low, sizeof(Pair));
+    amx_load<B::kHighSums>(&tile.sums[B::kFirstRow].high, sizeof(Pair));
+  });
   for (int64_t step = 0; step < tile.steps; ++step) {
     prefetch_ahead(tile, step);
-    load_operands(tile, tile.inputs + step * rows, tile.layout.at(0, tile.first + step));
-    amx_dot_pairs<R::kLowSums, R::kInputs, R::kLowWeights>();
-    amx_dot_pairs<R::kHighSums, R::kInputs, R::kHighWeights>();
+    R::load_weights(tile.layout.at(0, tile.first + step), tile.layout.plane_bytes);
+    const auto* inputs = tile.inputs + step * rows;
+    UNROLL for (int part = 0; part < 2; ++part) {
+      R::for_each_block(rows, [&](auto block) INLINE_LAMBDA {
+        using B = decltype(block);
+        amx_load<B::kInputs>(inputs[B::kFirstRow].parts[part], sizeof *inputs);
+        amx_dot_pairs<B::kLowSums, B::kInputs, R::kLowWeights>();
+        amx_dot_pairs<B::kHighSums, B::kInputs, R::kHighWeights>();
+      });
+    }
   }
-  amx_store<R::kLowSums>(&tile.sums->low, sizeof(Pair));
-  amx_store<R::kHighSums>(&tile.sums->high, sizeof(Pair));
+  R::for_each_block(rows, [&](auto block) INLINE_LAMBDA {
+    using B = decltype(block);
+    amx_store<B::kLowSums>(&tile.sums[B::kFirstRow].low, sizeof(Pair));
+    amx_store<B::kHighSums>(&tile.sums[B::kFirstRow].high, sizeof(Pair));
+  });
 }
 
-// Integer sums are exact, and are scaled as on the other paths, so the bits are theirs.
+// Integer sums are exact, and are scaled as on the other paths, so the bits are theirs. A step's
+// sums are scaled while the next step's are multiplied.
 inline void multiply_rows(const Tile<AmxInt8Format>& tile, int64_t rows) {
   using R = AmxRegisters;
-  R::prepare(rows, Int8Format::kPlanes);
-  for (int64_t step = 0; step < tile.steps; ++step) {
+  R::prepare();
+  Ints low[2 * kAmxRows], high[2 * kAmxRows];
+  const auto multiply = [&](int64_t step) INLINE_LAMBDA {
     const auto* inputs = tile.inputs + step * rows;
     prefetch_ahead(tile, step);
-    prefetch(tile.layout.scales() + tile.ahead_of(step) / sizeof(Int8Format::Cell));
-    amx_zero<R::kLowSums>(), amx_zero<R::kHighSums>();
-    for (int quad = 0; quad < Int8Format::kQuads; ++quad) {
-      load_operands(tile, inputs->factors[0] + 4 * Int8Format::kPlanes * quad,
-                    tile.layout.at(0, tile.first + step).quads[quad]);
-      amx_dot_bytes<R::kLowSums, R::kInputs, R::kLowWeights>();
-      amx_dot_bytes<R::kHighSums, R::kInputs, R::kHighWeights>();
-    }
-    Ints low[kAmxRows], high[kAmxRows];
-    amx_store<R::kLowSums>(low, sizeof(Ints)), amx_store<R::kHighSums>(high, sizeof(Ints));
+    prefetch(tile.layout.scales() + tile.ahead_of(step) / sizeof(AmxInt8Format::Cell));
+    R::load_weights(tile.layout.at(0, tile.first + step).quads[0], tile.layout.plane_bytes);
+    R::for_each_block(rows, [&](auto block) INLINE_LAMBDA {
+      using B = decltype(block);
+      amx_zero<B::kLowSums>(), amx_zero<B::kHighSums>();
+      amx_load<B::kInputs>(inputs[B::kFirstRow].factors, sizeof *inputs);
+      amx_dot_bytes<B::kLowSums, B::kInputs, R::kLowWeights>();
+      amx_dot_bytes<B::kHighSums, B::kInputs, R::kHighWeights>();
+    });
+  };
+  multiply(0);
+  for (int64_t step = 0; step < tile.steps; ++step) {
+    R::for_each_block(rows, [&](auto block) INLINE_LAMBDA {
+      using B = decltype(block);
+      amx_store<B::kLowSums>(low + B::kFirstRow, sizeof(Ints));
+      amx_store<B::kHighSums>(high + B::kFirstRow, sizeof(Ints));
+    });
+    if (step + 1 < tile.steps) multiply(step + 1);
+    const auto* inputs = tile.inputs + step * rows;
     const Pair scale = tile.layout.scales()[tile.first + step].widen();
     for (int64_t r = 0; r < rows; ++r) {
       const int32_t first = inputs[r].first_sum;
       add_scaled(tile.sums[r], low[r] + first, high[r] + first, scale, splat(inputs[r].scale));
     }
   }
-}
-
-// Calls `body` with the matrix's `Layout` if it was packed for AMX, and returns whether it was.
-template <class Body>
-bool with_amx_layout(const Matrix& matrix, Body body) {
-  if (matrix.dtype == kAmxPairs) {
-    body(Layout<AmxPairFormat>(matrix));
-  } else if (matrix.dtype == kAmxInt8) {
-    body(Layout<AmxInt8Format>(matrix));
-  } else {
-    return false;
-  }
-  AmxRegisters::release();
-  return true;
 }

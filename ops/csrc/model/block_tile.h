@@ -8,7 +8,7 @@
 constexpr int kRunCells = 16;
 // Two sums a row, as in `tile.h`. More rows on AVX-512 would add more build time than speed.
 constexpr int kBlockTileRows = kLanes == 4 ? 3 : kLanes == 8 ? 6 : 8;
-constexpr int kCellsAhead = 8;
+constexpr int64_t kCellsAhead = 8, kScalesAheadBytes = 2048;
 
 // One row's activations for a cell, rounded to 8 bits.
 template <int Bits>
@@ -50,6 +50,7 @@ struct BlockTile {
   const char* levels;  // The first cell's, in the first plane.
   int64_t plane_bytes, cell_bytes, cells;
   const CellScales* scales;
+  const Float16* stored_scales;  // If each cell has just these, they serve in place of `scales`.
   bool has_offsets;
   const void* inputs;  // `[rows][kRunCells]`
   Pair* sums;          // `[rows]`, added to.
@@ -65,13 +66,12 @@ INLINE void prefetch_planes(const char* cell, int64_t plane_bytes) {
   }
 }
 
-// Gives the scaled products of the quads that the cell's `s`th scale is for.
+// Gives the dot products of the quads that the cell's `s`th scale is for.
 template <int Bits, int Rows>
 INLINE void multiply_quads(const char* cell, int64_t plane_bytes, const CellInput<Bits>* inputs,
-                           int s, const Floats* scales, TileSums<Rows>& products) {
+                           int s, Ints (&dots)[Rows][2]) {
   using Sum = LevelSum<Bits>;
   constexpr int kQuads = kCellQuads / CellInput<Bits>::kSums;
-  Ints dots[Rows][2];
   const MaskTable* masks = opaque(&kMasks);
   UNROLL for (int q = s * kQuads; q < (s + 1) * kQuads; ++q) {
     Ints weights[2];
@@ -96,11 +96,6 @@ INLINE void multiply_quads(const char* cell, int64_t plane_bytes, const CellInpu
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (Ints& dot : dots[r]) dot = Sum::total(inputs[r * kRunCells].first + s, dot);
   }
-  UNROLL for (int v = 0; v < 2; ++v) {
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      products[r][v] = in_register(scale_sum(dots[r][v], scales[v]));
-    }
-  }
 }
 
 template <int Bits, int Rows>
@@ -110,13 +105,27 @@ __attribute__((noinline)) void multiply_cells(const BlockTile& tile) {
   const int64_t plane_bytes = tile.plane_bytes, cell_bytes = tile.cell_bytes;
   const auto* inputs = static_cast<const CellInput<Bits>*>(tile.inputs);
   const CellScales *scales = tile.scales, *end = scales + tile.cells;
+  const Float16* stored = tile.stored_scales;
   for (; scales < end; ++scales, ++inputs, cell += cell_bytes) {
     prefetch_planes<Bits>(cell + kCellsAhead * cell_bytes, plane_bytes);
     UNROLL for (int s = 0; s < kSums; ++s) {
-      TileSums<Rows> terms;
+      Ints dots[Rows][2];
       inputs = opaque(inputs);
-      multiply_quads<Bits, Rows>(cell, plane_bytes, inputs, s, s ? scales->second : scales->scale,
-                                 terms);
+      multiply_quads<Bits, Rows>(cell, plane_bytes, inputs, s, dots);
+      const Floats* widened = s ? scales->second : scales->scale;
+      Pair weight_scale;
+      if (kSums == 1 && stored) {
+        weight_scale = {load(stored), load(stored + kLanes)};
+        prefetch(stored + kScalesAheadBytes / sizeof *stored);
+        stored += kStripWidth;
+      } else {
+        weight_scale = {widened[0], widened[1]};
+      }
+      TileSums<Rows> terms;
+      UNROLL for (int v = 0; v < 2; ++v) {
+        const Floats scale = v ? weight_scale.high : weight_scale.low;
+        UNROLL for (int r = 0; r < Rows; ++r) terms[r][v] = in_register(scale_sum(dots[r][v], scale));
+      }
       Pair* sums = opaque(tile.sums);  // The registers are full, so these stay in memory.
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats scale = splat(inputs[r * kRunCells].scale);
@@ -129,7 +138,7 @@ __attribute__((noinline)) void multiply_cells(const BlockTile& tile) {
           UNROLL for (int v = 0; v < 2; ++v) add_product(terms[r][v], scales->second[v], total);
         }
       }
-      UNROLL for (int r = 0; r < Rows; ++r) sums[r].low = terms[r][0], sums[r].high = terms[r][1];
+      UNROLL for (int r = 0; r < Rows; ++r) sums[r] = {terms[r][0], terms[r][1]};
     }
   }
 }

@@ -6,7 +6,6 @@ namespace {
 // Rows go through the weights in chunks, whose inputs stay in the second-level cache.
 constexpr int64_t kChunkBytes = kRegisters * 16 << 10;
 constexpr int64_t kLeastChunkRows = 4 * kBlockTileRows, kMostChunkRows = 16 * kBlockTileRows;
-constexpr int64_t kScalesAheadBytes = 2048;
 
 // What differs between formats. Behind pointers, the loops around it are compiled only once.
 struct Kernels {
@@ -44,12 +43,6 @@ void widen_scales(const BlockLayout& layout, const char* record, int64_t cell, i
   const Dtype dtype = layout.scale_dtype;
   const int64_t group_cells = layout.group_cells, record_bytes = Scales::bytes(dtype);
   const CellScales* end = out + count;
-  if (Scales::kMayBeOneCell && group_cells == 1 && dtype == kFloat16) {
-    for (; out < end; record += record_bytes) {
-      prefetch(record + kScalesAheadBytes);
-      widen(Scales(record, kFloat16), 0);
-    }
-  }
   for (; out < end; record += record_bytes, cell = 0) {
     for (int64_t line = 0; line < record_bytes; line += kCacheLine) {
       prefetch(record + kScalesAheadBytes + line);
@@ -118,14 +111,21 @@ struct Chunk {
     const EvenSplit tiles({0, rows.size()}, kBlockTileRows);
     Pair sums[kMostChunkRows];
     CellScales scales[kRunCells];
-    BlockTile tile{nullptr, layout.plane_bytes, layout.cell_bytes, 0, scales, kernels.has_offsets};
+    BlockTile tile{nullptr, layout.plane_bytes, layout.cell_bytes, 0,
+                   scales,  nullptr,            kernels.has_offsets};
+    const bool are_plain =
+        layout.group_cells == 1 && layout.scale_dtype == kFloat16 && !kernels.has_offsets;
     for (int64_t strip = strips.begin; strip < strips.end; ++strip) {
-      std::fill_n(sums, rows.size(), Pair{});
+      clear(sums, rows.size());
       for (int64_t first = 0; first < layout.cells; first += kRunCells) {
         tile.levels = layout.cell(strip, first), tile.cells = run_length(first);
-        const uint32_t group = uint32_t(first) / uint32_t(layout.group_cells);
-        kernels.widen_scales(layout, layout.record(strip, group),
-                             first - group * layout.group_cells, tile.cells, scales);
+        if (are_plain) {
+          tile.stored_scales = reinterpret_cast<const Float16*>(layout.record(strip, first));
+        } else {
+          const uint32_t group = uint32_t(first) / uint32_t(layout.group_cells);
+          kernels.widen_scales(layout, layout.record(strip, group),
+                               first - group * layout.group_cells, tile.cells, scales);
+        }
         for (int64_t t = 0; t < tiles.count(); ++t) {
           const Range some = tiles[t];
           if (first == 0) part.prefetch_outputs(strip, some.shifted(rows.begin));

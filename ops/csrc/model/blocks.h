@@ -39,7 +39,8 @@ void with_block_format(const Blocks& blocks, Body body) {
     case kInts8:
       if (blocks.has_zeros) return body(IntBlocks<8, FloatScales<true>>{});
       return body(IntBlocks<8, FloatScales<false>>{});
-    case kQ5_0: return body(IntBlocks<5, FloatScales<false>>{});
+    case kQ5_0:
+    case kRounded5: return body(IntBlocks<5, FloatScales<false>>{});
     case kQ5_1: return body(IntBlocks<5, MinScales>{});
     case kQ4_K: return body(IntBlocks<4, SixBitScales>{});
     case kQ5_K: return body(IntBlocks<5, SixBitScales>{});

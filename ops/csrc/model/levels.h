@@ -91,7 +91,7 @@ inline int64_t float_bytes(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
 template <bool HasZeros>
 class FloatScales {
  public:
-  static constexpr bool kCentred = true, kHasOffset = HasZeros, kHasTwo = false, kMayBeOneCell = true;
+  static constexpr bool kCentred = true, kHasOffset = HasZeros, kHasTwo = false;
   static int64_t bytes(Dtype dtype) { return kStripWidth * (float_bytes(dtype) + HasZeros); }
 
   INLINE FloatScales(const char* record, Dtype dtype) : record_(record), dtype_(dtype) {}
@@ -118,7 +118,7 @@ class FloatScales {
 // Q5_1's scale and least weight.
 class MinScales {
  public:
-  static constexpr bool kCentred = false, kHasOffset = true, kHasTwo = false, kMayBeOneCell = true;
+  static constexpr bool kCentred = false, kHasOffset = true, kHasTwo = false;
   struct Record {
     Float16 scales[kStripWidth], mins[kStripWidth];
   };
@@ -137,7 +137,7 @@ class MinScales {
 // Q4_K's and Q5_K's: for each of eight cells, 6-bit multiples of two floats.
 class SixBitScales {
  public:
-  static constexpr bool kCentred = false, kHasOffset = true, kHasTwo = false, kMayBeOneCell = false;
+  static constexpr bool kCentred = false, kHasOffset = true, kHasTwo = false;
   struct Multiples {
     int8_t scales[8][kStripWidth], mins[8][kStripWidth];
   };
@@ -170,7 +170,7 @@ class SixBitScales {
 // Q6_K's: for each 16 inputs of eight cells, a signed multiple of one float.
 class ByteScales {
  public:
-  static constexpr bool kCentred = true, kHasOffset = false, kHasTwo = true, kMayBeOneCell = false;
+  static constexpr bool kCentred = true, kHasOffset = false, kHasTwo = true;
   struct Record {
     Float16 units[kStripWidth];
     int8_t multiples[16][kStripWidth];

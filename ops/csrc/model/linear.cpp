@@ -15,9 +15,9 @@ namespace {
 constexpr int64_t kChunkRows = 140;
 constexpr int64_t kBlockBytes = kRegisters * 16 << 10;
 constexpr int64_t kClaimColumns = 512;
-// How far ahead of a lone tile each plane is prefetched. AVX-512 without VNNI means Skylake, where
-// half the distance takes about 5% off a pass of 6 to 14 rows.
-constexpr int64_t kPrefetchBytes = kLanes == 16 && !kHasVnni ? 512 : 1024;
+// How far ahead of a lone tile each plane is prefetched. Skylake and Zen 3, which lack VNNI, are
+// 5 to 10% faster with half the distance.
+constexpr int64_t kPrefetchBytes = kHasVnni ? 1024 : 512;
 // Several tiles take turns at this much of a strip, which stays in the first-level cache.
 // Narrower vectors read slowly enough for the second level, and only lose by short turns.
 constexpr int64_t kRunBytes = kLanes == 16 ? 16 << 10 : 8 << 20;
@@ -32,7 +32,7 @@ template <class Format>
 class Chunk {
   using Input = typename Format::Input;
   static constexpr int64_t kCellBytes = sizeof(typename Format::Cell);
-  static constexpr int64_t kUnitRows = Format::kTwins ? 2 : 1;  // Tiles do not part twins.
+  static constexpr int64_t kUnitRows = ::kUnitRows<Format>;
 
  public:
   // `inputs` is ordered `[tile][step][row of the tile]`.
@@ -78,7 +78,7 @@ class Chunk {
 
   void compute_strips(Range strips) const {
     static thread_local Scratch scratch;
-    const int64_t rows = rows_.size();
+    const int64_t rows = round_up(rows_.size(), kUnitRows);
     Pair* all_sums = scratch.get<Pair>(strips.size() * rows);
     const EvenSplit blocks({0, layout_.steps}, kBlockBytes / (rows * sizeof(Input)));
     for (int64_t b = 0; b < blocks.count(); ++b) {
@@ -108,7 +108,7 @@ class Chunk {
         const Input* inputs = inputs_ + rows.begin * layout_.steps + begin * rows.size();
         const Tile<Format> tile{layout_, first, end - begin, inputs, sums + rows.begin,
                                 ahead,   stride};
-        if (begin == 0) std::fill_n(tile.sums, rows.size(), Pair{});
+        if (begin == 0) clear(tile.sums, rows.size());
         if (end == layout_.steps) call_.prefetch_outputs(strip, rows.shifted(rows_.begin));
         multiply_rows(tile, rows.size());
         if (end == layout_.steps) finish(strip, rows, tile.sums);
@@ -131,10 +131,11 @@ class Chunk {
 template <class Format>
 void run(const Part& call, const Layout<Format>& layout, const Team& team) {
   using Input = typename Format::Input;
+  constexpr int64_t kSpare = kUnitRows<Format>;
   if (call.rows == 1) {
     // Each thread prepares a lone row for itself, which is quicker than waiting for another.
     static thread_local Scratch scratch;
-    const Chunk<Format> chunk(call, layout, {0, 1}, scratch.get<Input>(layout.steps));
+    const Chunk<Format> chunk(call, layout, {0, 1}, scratch.get<Input>(layout.steps + kSpare));
     chunk.prepare_inputs({0, 1});
     return chunk.compute(team);
   }
@@ -143,7 +144,8 @@ void run(const Part& call, const Layout<Format>& layout, const Team& team) {
     if (c > 0) team.wait();
     // An even share keeps two threads from writing to one cache line.
     const int64_t rows = chunks[c].size(), share = round_up(ceil_div(rows, team.size), 2);
-    const Chunk<Format> chunk(call, layout, chunks[c], team.share<Input>(rows * layout.steps));
+    Input* inputs = team.share<Input>(rows * layout.steps + kSpare);
+    const Chunk<Format> chunk(call, layout, chunks[c], inputs);
     chunk.prepare_inputs({team.index * share, (team.index + 1) * share});
     team.wait();
     chunk.compute(team);
@@ -152,10 +154,15 @@ void run(const Part& call, const Layout<Format>& layout, const Team& team) {
 
 void run_part(const Part& part, const Team& team) {
   if (part.matrix.dtype == kBlocks) return run_blocks(part, team);
+  const auto run_layout = [&](auto layout) { run(part, layout, team); };
 #ifdef SPECSTEP_OPT_IN
-  if (with_amx_layout(part.matrix, [&](auto layout) { run(part, layout, team); })) return;
+  const Matrix& matrix = part.matrix;
+  matrix.dtype == kAmxPairs ? run_layout(Layout<AmxPairFormat>(matrix))
+                            : with_layout(matrix, run_layout);
+  AmxRegisters::release();
+#else
+  with_layout(part.matrix, run_layout);
 #endif
-  with_layout(part.matrix, [&](auto layout) { run(part, layout, team); });
 }
 
 }  // namespace

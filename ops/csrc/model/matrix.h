@@ -19,10 +19,21 @@ constexpr bool kOptIn = true;
 constexpr bool kOptIn = false;
 #endif
 
-// One value for each column of a strip.
+// One value for each column of a strip. GCC would copy or clear a plain struct 16 bytes at a time,
+// and a whole vector that is loaded from there next has to wait for the cache.
 struct Pair {
   Floats low, high;
+
+  Pair() = default;
+  INLINE Pair(Floats low, Floats high) : low(low), high(high) {}
+  INLINE Pair(const Pair& other) : low(other.low), high(other.high) {}
+  INLINE void operator=(const Pair& other) { low = other.low, high = other.high; }
 };
+
+INLINE void clear(Pair* sums, int64_t count) {
+  const Floats zero = in_register(Floats{});
+  for (int64_t i = 0; i < count; ++i) sums[i] = {zero, zero};
+}
 
 // One stored number for each column of a strip.
 template <class T>
@@ -85,27 +96,31 @@ struct PairFormat {
 
 // A step's 64 weights and its 64 activations are each multiplied by a Hadamard matrix before they
 // are rounded. Their dot product stays the same, and an outlier is spread over all 64, so that
-// it no longer coarsens the rest. A cell holds two quads of inputs, and a ninth plane holds each
-// column's scale.
-struct Int8Format {
-  static constexpr int kPlanes = 8, kQuads = 2, kDepth = 4 * kQuads * kPlanes;
+// it no longer coarsens the rest.
+struct Int8Input {
+  int8_t factors[kBytePasses][64];
+  float scale;
+  int32_t first_sum;  // What the integer sums start from.
+};
+
+// A cell holds `Quads` quads of inputs, and one more plane holds each column's scale.
+template <int Quads>
+struct ByteFormat {
+  static constexpr int kDepth = 64, kQuads = Quads, kPlanes = kDepth / (4 * Quads);
   using Scales = FloatCell<Bfloat16>;
   static constexpr int kScaleBytes = sizeof(Scales);
   // VNNI's products outrun its loads, so rows go in twins, which share them. See `tile.h`.
-  static constexpr bool kTwins = kHasVnni;
+  static constexpr bool kTwins = kHasVnni && Quads == 2;
   struct Cell {
     struct {
       Ints low, high;
     } quads[kQuads];
   };
-  struct Input {
-    int8_t factors[kBytePasses][kDepth];
-    float scale;
-    int32_t first_sum;  // What the integer sums start from.
-  };
+  using Input = Int8Input;
 };
+using Int8Format = ByteFormat<2>;
+using AmxInt8Format = ByteFormat<1>;  // A step fills the 16 rows of a register.
 
-inline bool is_int8(const Matrix& m) { return m.dtype == kInt8 || m.dtype == kAmxInt8; }
 inline bool is_in_pairs(const Matrix& m) { return m.dtype == kPairs || m.dtype == kAmxPairs; }
 inline int64_t outputs_per_strip(const Matrix& m) { return m.gated ? kLanes : kStripWidth; }
 
@@ -166,8 +181,9 @@ struct Layout {
 // Calls `body` with the matrix's `Layout`.
 template <class Body>
 void with_layout(const Matrix& matrix, Body body) {
-  if (is_int8(matrix)) return body(Layout<Int8Format>(matrix));
+  if (matrix.dtype == kInt8) return body(Layout<Int8Format>(matrix));
   if constexpr (kOptIn) {
+    if (matrix.dtype == kAmxInt8) return body(Layout<AmxInt8Format>(matrix));
     if (is_in_pairs(matrix)) return body(Layout<PairFormat>(matrix));
   }
   with_float_type(matrix.dtype,

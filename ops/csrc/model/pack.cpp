@@ -3,7 +3,7 @@
 
 namespace {
 
-constexpr int kGroup = Int8Format::kDepth, kQuads = Int8Format::kQuads;
+constexpr int kGroup = Int8Format::kDepth;
 constexpr int kScaleCandidates = 8;
 
 // The source row of each column of a strip, or null past the matrix's edge.
@@ -76,8 +76,8 @@ INLINE Ints round_four(const Floats* weights, Floats inverse_scale) {
   return Ints(bytes ^ kUnsignedBits);
 }
 
-template <class T>
-void write_group(const Layout<Int8Format>& layout, int64_t strip, int64_t first,
+template <class T, int Quads>
+void write_group(const Layout<ByteFormat<Quads>>& layout, int64_t strip, int64_t first,
                  const FloatCell<T> (&cells)[kGroup]) {
   Floats low[kGroup], high[kGroup];
   for (int k = 0; k < kGroup; ++k) {
@@ -91,7 +91,7 @@ void write_group(const Layout<Int8Format>& layout, int64_t strip, int64_t first,
   const Words both = Words(scale.low) >> 16 | Words(scale.high);
   std::memcpy(layout.scales() + index, &both, sizeof both);
   for (int quad = 0; quad < kGroup / 4; ++quad) {
-    auto& bytes = layout.at(quad / kQuads, index).quads[quad % kQuads];
+    auto& bytes = layout.at(quad / Quads, index).quads[quad % Quads];
     bytes.low = round_four(low + 4 * quad, 1.0f / scale.low);
     bytes.high = round_four(high + 4 * quad, 1.0f / scale.high);
   }
@@ -148,13 +148,14 @@ void read_row(const Layout<FloatFormat<T>>& layout, int64_t output, int64_t inpu
   }
 }
 
-void read_row(const Layout<Int8Format>& layout, int64_t output, int64_t inputs, float* out) {
+template <int Quads>
+void read_row(const Layout<ByteFormat<Quads>>& layout, int64_t output, int64_t inputs, float* out) {
   const int column = output % kStripWidth;
   for (int64_t first = 0; first < inputs; first += kGroup) {
     const int64_t index = layout.index(output / kStripWidth, first / kGroup);
     Floats levels[kGroup / kLanes];
     for (int k = 0; k < kGroup; ++k) {
-      const auto* quad = &layout.at(k / 4 / kQuads, index).quads[k / 4 % kQuads];
+      const auto* quad = &layout.at(k / 4 / Quads, index).quads[k / 4 % Quads];
       const uint8_t byte = reinterpret_cast<const uint8_t*>(quad)[4 * column + k % 4];
       levels[k / kLanes][k % kLanes] = int8_t(byte ^ kUnsignedBits >> k % 4 * 8);
     }
@@ -193,7 +194,8 @@ SPECSTEP_EXPORT void pack(const PackCall* call, int64_t threads) {
   }
   with_float_type(call->source_dtype, [&](auto type) {
     using T = decltype(type);
-    const auto run = is_int8(matrix) ? pack_strips<T, Int8Format> : pack_strips<T, FloatFormat<T>>;
+    auto run = matrix.dtype == kInt8 ? pack_strips<T, Int8Format> : pack_strips<T, FloatFormat<T>>;
+    if (kOptIn && matrix.dtype == kAmxInt8) run = pack_strips<T, AmxInt8Format>;
     run(matrix, call->stacked, threads);
   });
 }

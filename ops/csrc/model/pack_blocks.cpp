@@ -61,7 +61,8 @@ class Packer {
       case kInts4: return pack_grouped(4);
       case kInts8: return pack_grouped(8);
       case kFloat8: return pack_float8();
-      case kRounded4: return round_to_4();
+      case kRounded4: return round_to(4);
+      case kRounded5: return round_to(5);
     }
   }
 
@@ -222,8 +223,9 @@ class Packer {
     store(record<float>() + column_, nans != 0 ? splat(NAN) : scales);
   }
 
-  // `round_to_int4` of `ops/formats.py`.
-  void round_to_4() const {
+  // `round_to_ints` of `ops/formats.py`.
+  void round_to(int bits) const {
+    const float half = 1 << (bits - 1);
     Floats weights[kCellInputs] = {}, low = {}, high = {};
     with_float_type(call_.source_dtype, [&](auto type) {
       const Range levels = levels_of(0);
@@ -235,10 +237,10 @@ class Packer {
     });
     for (Floats weight : weights) low = weight < low ? weight : low, high = kLarger(weight, high);
     const Floats largest = high > -low ? high : low;
-    const auto nearest = [](Floats x) { return clamp(x + kRounder - kRounder, -8.0f, 7.0f); };
+    const auto nearest = [=](Floats x) { return clamp(x + kRounder - kRounder, -half, half - 1); };
     Floats best = {}, best_gain = {}, units[kCellInputs];
     for (int k = 0; k < kCellInputs; ++k) units[k] = weights[k] / (largest == 0 ? 1.0f : largest);
-    for (float reach : {-8.0f, -7.0f, -7.5f, -8.5f}) {
+    for (float reach : {-half, 1 - half, 0.5f - half, -0.5f - half}) {
       Floats overlap = {}, squares = {};
 #pragma GCC unroll 2
       for (int k = 0; k < kCellInputs; ++k) {
@@ -252,12 +254,13 @@ class Packer {
     Float16* scales = record<Float16>() + column_;
     for (int lane = 0; lane < kLanes; ++lane) narrow(best[lane], scales[lane]);
     const Floats scale = load(scales) == 0 ? splat(INFINITY) : load(scales);
+    const uint32_t mask = (1 << bits) - 1;
     Quads quads = {};
 #pragma GCC unroll 4
     for (int k = 0; k < kCellInputs; ++k) {
-      quads[k / 4] |= (Words(nearest(weights[k] / scale) + (kRounder + 8)) & 15) << k % 4 * 8;
+      quads[k / 4] |= (Words(nearest(weights[k] / scale) + (kRounder + half)) & mask) << k % 4 * 8;
     }
-    put<4>(0, quads);
+    bits == 4 ? put<4>(0, quads) : put<5>(0, quads);
   }
 
   const PackCall& call_;

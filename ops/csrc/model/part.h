@@ -57,19 +57,18 @@ struct Part {
   void write(int64_t strip, Range some_rows, Sums sums) const {
     const int64_t column = strip * outputs_per_strip(matrix), left = matrix.outputs - column;
     const bool gated = matrix.gated;
-    Pair bias = {};
+    Pair bias = {Floats{}, Floats{}};
     if (const float* values = matrix.bias) {
       bias.low = load_some(values + column, left);
       bias.high = gated ? load_some(values + matrix.outputs + column, left)
                         : load_some(values + column + kLanes, left - kLanes);
     }
-    const Part part = *this;  // The stores cannot change a copy, so it stays in registers.
     int64_t at = some_rows.begin * stride_ + column;
-    for (int64_t r = 0; r < some_rows.size(); ++r, at += part.stride_) {
+    for (int64_t r = 0; r < some_rows.size(); ++r, at += stride_) {
       const Pair sum = sums(r);
       const Floats low = sum.low + bias.low, high = sum.high + bias.high;
-      part.store(at, gated ? silu(low) * high : low, left);
-      if (!gated) part.store(at + kLanes, high, left - kLanes);
+      store(at, gated ? silu(low) * high : low, left);
+      if (!gated) store(at + kLanes, high, left - kLanes);
     }
   }
 

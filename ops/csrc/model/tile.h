@@ -152,6 +152,10 @@ __attribute__((noinline)) void multiply(const Tile<Int8Format>& tile) {
   }
 }
 
+// Tiles part rows only at multiples of this. They may touch inputs and sums up to the next one.
+template <class Format>
+constexpr int kUnitRows = Format::kTwins ? 2 : 1;
+
 // The most rows that `multiply_rows` takes.
 template <class Format>
 constexpr int kMostRows = kTileRows;

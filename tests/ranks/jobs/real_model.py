@@ -1,4 +1,4 @@
-"""A pretrained model, whose 9 heads the ranks cannot share evenly, as its own int8 draft."""
+"""A pretrained model, whose 9 heads the ranks cannot share evenly, as its own rounded draft."""
 
 import sys
 

@@ -93,6 +93,16 @@ inline void amx_configure(const void* shapes) {
   ++configured_threads;
 }
 
+// Leaves each thread's registers in other shapes, as another library may.
+SPECSTEP_EXPORT void amx_configure_otherwise(int threads) {
+  uint8_t shapes[64] = {1};
+  for (int number = 0; number < software::kCount; ++number) {
+    shapes[16 + 2 * number] = 8, shapes[48 + number] = 2;
+  }
+#pragma omp parallel num_threads(threads)
+  amx_configure(shapes);
+}
+
 // TILEZERO
 template <int To>
 void amx_zero() {
