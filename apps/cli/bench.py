@@ -107,6 +107,8 @@ def bench(
     arguments = dataclasses.replace(models, model=models.model or "").arguments()
     drafts = list(dict.fromkeys(arguments.pop("draft") or ()))
     peer, other_peer = llama.config(), vino.config()
+    if models.adapter and peer and peer.shared:
+        raise BadParameter("llama.cpp would run --gguf-shared without it", param_hint="--adapter")
     selection = chosen.selection(arguments.pop("quantization"), peer.shared if peer else ())
     dtypes = _choices(
         "--transformers-dtypes", transformers_dtypes, ("bfloat16", "float16", "float32")

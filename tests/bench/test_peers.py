@@ -85,6 +85,10 @@ def test_openvinos_failure_is_quoted(bench, openvino):
         (("--precisions", "q4"), "'q4' is not one of stored, int8, int4"),
         (("--precisions", "int4", "--with-int8"), "excludes"),
         (("--llama-server", sys.executable, *("--gguf-shared", __file__) * 2), "name of its own"),
+        (
+            ("--llama-server", sys.executable, "--gguf-shared", __file__, "--adapter", "lora"),
+            "would run --gguf-shared without it",
+        ),
     ],
 )
 def test_bad_flags_are_named_before_anything_runs(bench, openvino, arguments, cause):
