@@ -1,5 +1,7 @@
 """Loads the tokenizer that is stored with a model."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from specstep.core.errors import ModelLoadError
@@ -9,6 +11,9 @@ _TEKKEN = "tekken.json"
 _TEMPLATE = "chat_template.jinja"
 _TOKENIZER_KEYS = ("model_type", "model_name", "tokenizer_class")
 _OLDER_FILES = ("tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tiktoken.model")
+# These add nothing to a `tokenizer.json`. transformers would rebuild the last two from its tokens
+# and merges alone, and lose how it splits words: SmolLM2's cuts before each digit.
+_PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend", "GPT2Tokenizer", "Qwen2Tokenizer")
 
 
 def load_tokenizer(files: ModelFiles, *, trust_remote_code: bool = False) -> Any:
@@ -31,26 +36,21 @@ def load_tokenizer(files: ModelFiles, *, trust_remote_code: bool = False) -> Any
         files.find("special_tokens_map.json")
         files.find("added_tokens.json")
 
-    from transformers import AutoTokenizer
-
     try:
         if is_tekken:
             return _from_tekken(files, settings)
-        options = {
-            "trust_remote_code": trust_remote_code,
-            **_plain_config(files, trust_remote_code),
-        }
+        is_whole = is_single_file and not has_code and _adds_nothing(settings)
+        load = _plain_loader() if is_whole else _auto_loader(files, trust_remote_code)
         if files.commit:
             # By name, because transformers corrects some repositories' tokenizers by their
             # names. It may go online only for the files of an unusual tokenizer.
-            return AutoTokenizer.from_pretrained(
+            return load(
                 files.name,
                 revision=files.commit,
                 local_files_only=(is_single_file and not has_code) or files.is_cache_only,
-                **options,
             )
         with files.clean_folder() as folder:
-            return AutoTokenizer.from_pretrained(folder, **options)
+            return load(folder)
     except ModelLoadError:
         raise
     except Exception as error:  # The tokenizers library raises plain `Exception`.
@@ -62,6 +62,26 @@ def load_tokenizer(files: ModelFiles, *, trust_remote_code: bool = False) -> Any
 def count_ids(tokenizer: Any) -> int:
     """Returns one more than a tokenizer's last id."""
     return max(tokenizer.get_vocab().values(), default=-1) + 1
+
+
+def _adds_nothing(settings: dict[str, Any]) -> bool:
+    """Says whether a tokenizer's class has no part in it. It may supply an EOS, or add a space."""
+    is_plain = str(settings.get("tokenizer_class")).removesuffix("Fast") in _PLAIN_CLASSES
+    return is_plain and "eos_token" in settings and not settings.get("add_prefix_space")
+
+
+def _plain_loader() -> Callable[..., Any]:
+    """Takes `tokenizer.json` as it is. It needs no config class, whose imports are large."""
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast.from_pretrained
+
+
+def _auto_loader(files: ModelFiles, trust_remote_code: bool) -> Callable[..., Any]:
+    from transformers import AutoTokenizer
+
+    options = _plain_config(files, trust_remote_code)
+    return partial(AutoTokenizer.from_pretrained, trust_remote_code=trust_remote_code, **options)
 
 
 def _plain_config(files: ModelFiles, trust_remote_code: bool) -> dict[str, Any]:
