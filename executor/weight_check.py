@@ -45,7 +45,7 @@ def match_tensors(
     """Returns the tensors under the names that the tables expect.
 
     Raises:
-        RequestError: A name, a shape or a type is wrong.
+        RequestError: A name, a shape or a type is wrong, or one of two untied matrices is missing.
     """
     matched: dict[str, Tensor] = {}
     given_as: dict[str, str] = {}
@@ -60,6 +60,12 @@ def match_tensors(
                 f"{given_as[piece.name]!r} and {name!r} differ, but are one tensor in the {role}"
             )
         given_as[piece.name] = name
+    untied = tables[0].untied
+    if len(absent := set(untied) - matched.keys()) == 1:
+        raise RequestError(
+            f"the adapter has untied {untied[0]!r} and {untied[1]!r}, so an update needs both or "
+            f"neither; {absent.pop()!r} is missing"
+        )
     return matched
 
 

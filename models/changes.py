@@ -1,7 +1,7 @@
 """What `adapter` and `dtype` do to a model's tensors as they are read."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -32,6 +32,11 @@ class Changes:
     def adapts(self, name: str) -> bool:
         """Says whether the adapter changes a tensor."""
         return self.adapter is not None and name in self.adapter.targets
+
+    def untied(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Given the names of a tied matrix, returns them if the adapter splits it in two."""
+        names = tuple(dict.fromkeys(names))
+        return names if len(names) == 2 and any(map(self.adapts, names)) else ()
 
     def apply(self, name: str, tensor: Matrix, *, transposed: bool = False) -> Matrix:
         """Converts a tensor and then merges the adapter, as loading it with peft would."""

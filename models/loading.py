@@ -79,6 +79,8 @@ def _load_native(
         raise checkpoint.files.error(str(error)) from error
     checkpoint.check_unused(source.unused)
     engine.weight_table.passes_over = partial(refusals.is_passed_over, config=checkpoint.config)
+    if model.tied:
+        engine.weight_table.untied = checkpoint.changes.untied(f"{n}.weight" for n in names)
     return engine
 
 

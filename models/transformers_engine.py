@@ -177,6 +177,8 @@ def _build(model: Any, checkpoint: Checkpoint, options: EngineOptions) -> Transf
     steady = SteadyBackend(backend)
     passes_over = partial(is_passed_over, config=checkpoint.config)
     table = WeightTable(prefix=f"{model.base_model_prefix}.", passes_over=passes_over)
+    for pair in getattr(model, "all_tied_weights_keys", {}).items():
+        table.untied = table.untied or checkpoint.changes.untied(reversed(pair))
     with explain_full_memory(options.device, "the weights", 'use quantization="int8"'):
         weight_bytes = pack_model(model, cast(Backend, steady), options, table)
     runner = Runner(model, backend.device, checkpoint.vocab_size)

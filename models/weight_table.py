@@ -60,6 +60,7 @@ class WeightTable:
     Attributes:
         expected: A piece of each tensor, for its shape and type.
         aliases: The other names of tensors that are tied.
+        untied: The embedding and the output layer, if only an adapter made them two matrices.
         places: Those of its own tensors.
         copies: A head's places that follow the target's tensors.
         derived: Each renews or drops what was worked out from the weights, or from the target's.
@@ -71,6 +72,7 @@ class WeightTable:
 
     expected: dict[str, Piece] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
+    untied: tuple[str, ...] = ()
     places: list[Place] = field(default_factory=list)
     copies: list[Place] = field(default_factory=list)
     derived: list[Callable[[], object]] = field(default_factory=list)

@@ -113,6 +113,21 @@ def test_an_update_replaces_merged_tensors_and_takes_the_dtype(model, lora, tmp_
     assert logits(llm) == logits(fresh)
 
 
+@on_both
+def test_an_update_needs_both_matrices_that_an_adapter_has_untied(model, tmp_path, backend):
+    train(model, tmp_path / "lora", target_modules=["embed_tokens"])
+    options = {"quantization": "int8", "backend": backend}
+    llm, tensors = LLM(model, adapter=tmp_path / "lora", **options), trained(stored(model))
+    with pytest.raises(ValueError, match=r"adapter has untied.*'lm_head\.weight' is missing"):
+        llm.update_weights(tensors)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    llm.update_weights(tensors)
+    edit_json(
+        saved_with(model, tmp_path / "new", tensors) / "config.json", tie_word_embeddings=False
+    )
+    assert logits(llm) == logits(LLM(tmp_path / "new", **options))
+
+
 def test_a_resumed_run_notices_an_adapter_and_a_dtype(model, lora, tmp_path):
     (tmp_path / "in.txt").write_text("one\n")
     flags = ("--model", model, "--input", tmp_path / "in.txt", "--output", tmp_path / "out.jsonl")
