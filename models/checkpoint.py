@@ -143,13 +143,7 @@ class Checkpoint:
     def check_unused(self, names: Collection[str]) -> None:
         """Raises `ModelLoadError` if the model would need any of these tensors."""
         if self.stored_format == "GPTQ":  # AutoGPTQ gives every layer a bias, if only of zeros.
-            weights = self.base_weights
-            zeros = {
-                n
-                for n in names
-                if n.endswith(".bias") and n in weights and not dense(weights[n]).any()
-            }
-            names = set(names) - zeros
+            names = set(names) - _zero_biases(names, self.base_weights)
         if reason := refusals.for_unused(names, self.config):
             raise self.files.error(reason)
 
@@ -225,6 +219,19 @@ class Checkpoint:
         nested = self.config.get("text_config")
         value = self.config.get(key)
         return nested.get(key) if value is None and isinstance(nested, dict) else value
+
+
+def _zero_biases(names: Collection[str], weights: Mapping[str, Matrix]) -> set[str]:
+    """Picks those. A name that transformers has changed stands for the ones that end like it."""
+
+    def endings(name: str) -> list[str]:
+        return [name.split(".", cut)[-1] for cut in range(name.count("."))]
+
+    is_zero: dict[str, bool] = {}
+    for name in (name for name in weights if name.endswith(".bias")):
+        own = not dense(weights[name]).any()
+        is_zero |= {ending: own and is_zero.get(ending, True) for ending in endings(name)}
+    return {n for n in names if next((is_zero[e] for e in endings(n) if e in is_zero), False)}
 
 
 def _without_quantisation(config: dict[str, Any]) -> dict[str, Any]:

@@ -19,9 +19,10 @@ _COUNTS = {
     "num_attention_heads": "attention.head_count",
     "max_position_embeddings": "context_length",
 }
+# Like llama.cpp, we pass over `yarn_attn_factor`. Its converter writes two settings there: one that
+# replaces YaRN's gain, and one that transformers does not read, as in DeepSeek-R1-0528-Qwen3-8B.
 _YARN = {
     "original_max_position_embeddings": "original_context_length",
-    "attention_factor": "yarn_attn_factor",
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
 }

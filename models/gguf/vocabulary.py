@@ -65,7 +65,9 @@ class Vocabulary:
     def stop_ids(self) -> list[int]:
         """Returns the tokens that end a text or a turn."""
         named = [self._special_id(role) for role in ("eos", "eot", "eom")]
-        spelt = [i for i, token in self._of_kind(TokenType.CONTROL) if token in _STOPS]
+        # Older converters gave every token that was added to a vocabulary the second kind.
+        added = self._of_kind(TokenType.CONTROL) + self._of_kind(TokenType.USER_DEFINED)
+        spelt = [i for i, token in added if token in _STOPS]
         return [token for token in dict.fromkeys([*named, *spelt]) if token is not None]
 
     def tokenizer(self) -> Any:

@@ -42,7 +42,8 @@ def read_scheme(files: ModelFiles, config: Mapping[str, Any]) -> Scheme | None:
     if not settings:
         return None
     try:
-        method = str(settings.get("quant_method", "")).lower()
+        # Some versions of ModelOpt name themselves under the second key.
+        method = str(settings.get("quant_method") or settings.get("quant_library", "")).lower()
         if method not in _READERS:
             raise _UnsupportedError(method or "its config names no quant_method")
         return _READERS[method](settings)

@@ -17,7 +17,9 @@ _SCALED = (
     *("weight_scale", "weight_scale_inv", "weight_zero_point"),
 )
 # These say how to round activations and the cache, which are kept more precise here.
-_ACTIVATION_RANGES = re.compile(r"\.(input|output|[qkv]|kv|prob)_(scale|scale_ub|zero_point)$")
+_ACTIVATION_RANGES = re.compile(
+    r"\.(input|output|activation|[qkv]|kv|prob)_(scale|scale_ub|zero_point)$"
+)
 
 
 class QuantisedWeights(LazyWeights):

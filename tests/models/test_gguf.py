@@ -81,6 +81,15 @@ def test_llama_3s_rotary_factors(tmp_path, backend):
     assert_near(logits_of(path, backend=backend), logits_of(folder), 1e-5)
 
 
+def test_yarns_attn_factor_does_not_replace_its_gain(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    folder = tiny_checkpoint(tmp_path / "m", "qwen3", rope_scaling=rope | {"attn_factor": 0.878})
+    path = write_gguf(
+        folder, tmp_path / "m.gguf", edit=lambda out: out.add_rope_scaling_yarn_attn_factor(0.878)
+    )
+    assert_near(logits_of(path), logits_of(folder, backend="transformers"), 1e-5)
+
+
 @pytest.mark.parametrize(
     ("family", "experts"),
     [
@@ -120,6 +129,17 @@ def test_a_type_without_kernels_is_widened_with_a_warning(model, tmp_path, caplo
     path = write_gguf(model, tmp_path / "model.gguf", "Q4_1", twin=tmp_path / "twin")
     assert_near(logits_of(path), logits_of(tmp_path / "twin"), 0.005)
     assert "Q4_1" in caplog.text and "memory" in caplog.text
+
+
+def test_widened_and_stored_matrices_share_a_fused_layer(model, tmp_path):
+    kinds = {"q_proj": "BF16", "k_proj": "Q4_1", "gate_proj": "Q4_1"}
+    path = write_gguf(
+        model,
+        tmp_path / "model.gguf",
+        lambda name: kinds.get(name.split(".")[-2], "Q8_0"),
+        twin=tmp_path / "twin",
+    )
+    assert_near(logits_of(path), logits_of(tmp_path / "twin"))
 
 
 def test_ranks_give_the_same_bits(wide, tmp_path):
@@ -178,6 +198,12 @@ def test_a_sentencepiece_vocabulary():
         assert ours.encode(text) == theirs.encode(text)
         assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text))
     assert vocabulary.stop_ids() == [2]
+
+
+def test_an_added_token_that_ends_a_turn_stops_but_an_ordinary_one_does_not():
+    given = {"tokens": ["</s>", "<|im_end|>", "<|endoftext|>"], "token_type": [1, 4, 3]}
+    vocabulary = Vocabulary({f"tokenizer.ggml.{key}": value for key, value in given.items()})
+    assert sorted(vocabulary.stop_ids()) == [1, 2]
 
 
 def test_an_unknown_pre_tokenizer_needs_another_tokenizer(model, tmp_path):

@@ -9,7 +9,7 @@ from compressed_tensors import quantization
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, MixtralConfig
 
 from specstep import LLM, ModelLoadError, load_engine
 from specstep.models.checkpoint import Checkpoint
@@ -41,6 +41,10 @@ PACKINGS = {
         partial(fp8, block=(ALL, ALL), name="weight_scale", arrange=torch.squeeze),
         {"quant_method": "modelopt", "quant_algo": "FP8"},
     ),
+    "ModelOpt's with quant_library": (
+        partial(fp8, block=(ALL, ALL), name="weight_scale", arrange=torch.squeeze),
+        {"quant_library": "modelopt", "quant_algo": "FP8"},
+    ),
     "ModelOpt's by row": (
         partial(fp8, block=(1, ALL), name="weight_scale", arrange=torch.squeeze),
         {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
@@ -70,6 +74,25 @@ def change_tensors(folder, changes):
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_each_packing(model, tmp_path, packing):
     assert_stands_for(*quantise(model, tmp_path, *PACKINGS[packing]))
+
+
+def test_transformers_static_fp8_has_another_name_for_the_inputs_scale(model, tmp_path):
+    stored, twin = quantise(model, tmp_path, *PACKINGS["Qwen's fp8"])
+    change_tensors(stored, {f"{UP}.input_scale": None, f"{UP}.activation_scale": torch.ones(())})
+    assert_stands_for(stored, twin)
+
+
+def test_gptqs_biases_of_zeros_are_passed_over_where_transformers_renames_them(tmp_path):
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    config = MixtralConfig(vocab_size=258, hidden_size=32, intermediate_size=32, **heads)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    stored, twin = quantise(tmp_path / "model", tmp_path, *PACKINGS["gptq"])
+    bias = "model.layers.0.block_sparse_moe.experts.1.w1.bias"
+    change_tensors(stored, {bias: torch.zeros(32)})
+    assert_near(logits_of(stored, backend="transformers"), logits_of(twin))
+    change_tensors(stored, {bias: torch.ones(32)})
+    with pytest.raises(ModelLoadError, match=r"w1\.bias.*unused"):
+        load_engine(stored, backend="transformers")
 
 
 @pytest.mark.parametrize(
