@@ -3,8 +3,9 @@ import torch
 
 from specstep import LLM, Feed, load_engine
 from specstep.models.native_engine import NativeEngine
-from support.checkpoints import table_checkpoint
+from support.checkpoints import table_checkpoint, tiny_checkpoint
 from support.manual import run_examples
+from support.native import fresh_logits, random_tokens
 from support.pairs import engines
 
 
@@ -48,3 +49,12 @@ def test_a_draft_with_another_tokenizer_speaks_the_targets_ids(tmp_path):
 def test_options_that_cannot_be_followed_are_refused_before_loading(options, error, message):
     with pytest.raises(error, match=message):
         load_engine("no/such-model", **options)
+
+
+def test_a_wide_draft_gets_five_bits_and_still_agrees(tmp_path):
+    model = tiny_checkpoint(tmp_path, hidden_size=512, num_hidden_layers=1)
+    target = load_engine(model, device="cpu")
+    draft, tokens = load_engine(model, draft_for=target), random_tokens(40)
+    assert draft.quantization == "int5"
+    ours, theirs = (fresh_logits(engine, tokens) for engine in (draft, target))
+    assert 0.01 < (ours - theirs).norm() / theirs.norm() < 0.15
