@@ -75,6 +75,8 @@ class PassCost:
             return None
         on_gpu = str(getattr(engine, "device", "cpu")).startswith("cuda")
         bytes_per_second, free_rows = (2e12, 128) if on_gpu else (2e10, 10)
+        if not on_gpu and getattr(engine, "bits_per_weight", 16) < 7.5:
+            free_rows = 4  # There is less to read, and the arithmetic stays.
         sparsity = getattr(engine, "sparsity", DENSE)
         return cls(engine.weight_bytes / bytes_per_second, free_rows, sparsity)
 

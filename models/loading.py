@@ -171,4 +171,7 @@ def _build(
     with explain_full_memory(options.device, "the KV cache", "lower kv_cache_tokens"):
         caches = allocate_pages(model, kv_width, num_pages, dtype, options)
         decoder = Decoder(model, weights, caches, backend, options.communicator, max_seq_len)
-    return NativeEngine(decoder, packer.nbytes, packer.table, options)
+    engine = NativeEngine(decoder, packer.nbytes, packer.table, options)
+    all_bytes = packer.nbytes * options.communicator.size
+    engine.bits_per_weight = 8 * all_bytes / model.num_matrix_weights
+    return engine

@@ -45,9 +45,11 @@ class NativeEngine:
         recorder: Captures its work, if the device and the ranks allow that.
         run_decoder: `decoder.forward`, or its CUDA graphs.
         stored_format: The format's name, if the weights were stored quantised.
+        bits_per_weight: About what a weight takes, with its share of the scales.
     """
 
     stored_format: str | None = None
+    bits_per_weight: float = 16
 
     def __init__(
         self, decoder: Decoder, weight_bytes: int, weight_table: WeightTable, options: EngineOptions

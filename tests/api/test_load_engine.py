@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from specstep import LLM, Feed, load_engine
+from specstep.drafter.pass_cost import PassCost
 from specstep.models.native_engine import NativeEngine
 from support.checkpoints import table_checkpoint, tiny_checkpoint
 from support.manual import run_examples
@@ -55,6 +56,8 @@ def test_a_wide_draft_gets_five_bits_and_still_agrees(tmp_path):
     model = tiny_checkpoint(tmp_path, hidden_size=512, num_hidden_layers=1)
     target = load_engine(model, device="cpu")
     draft, tokens = load_engine(model, draft_for=target), random_tokens(40)
-    assert draft.quantization == "int5"
+    assert draft.quantization == "int5" and 5.5 < draft.bits_per_weight < 7
+    # So its rows are guessed to stop being free sooner.
+    assert PassCost.of(draft).curve.free_rows < PassCost.of(target).curve.free_rows
     ours, theirs = (fresh_logits(engine, tokens) for engine in (draft, target))
     assert 0.01 < (ours - theirs).norm() / theirs.norm() < 0.15
