@@ -12,7 +12,7 @@ from specstep.models.slots import count_tokens, steps
 @cache
 def _tables(device: torch.device) -> list[Tensor]:
     values = (CONFIDENCE_EDGES, USUAL_ODDS.drawn, SHARE_EDGES, USUAL_ODDS.side)
-    return [torch.tensor(each, device=device) for each in values]
+    return [torch.tensor(each, dtype=torch.float32, device=device) for each in values]
 
 
 class SlotTrees:

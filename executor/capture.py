@@ -12,7 +12,7 @@ from torch import Tensor
 from specstep.core.feed import Feed
 from specstep.core.request import LlmRequest
 from specstep.core.scheduled import ScheduledRequests
-from specstep.core.step import PassOutput
+from specstep.core.step import NO_SHARE, PassOutput
 from specstep.drafter import Drafter
 from specstep.drafter.slot_drafter import IDLE, Asked, SlotDrafter, settled
 from specstep.executor.device_step import Board, DeviceStep, Shape, Workspace
@@ -23,6 +23,7 @@ from specstep.models.graphs import Bucket
 from specstep.models.native_engine import NativeEngine
 from specstep.models.slots import RECENT, Slots
 from specstep.ops.backend import RaggedBatch
+from specstep.ranks.communicator import Communicator
 from specstep.sampler import TorchSampler
 from specstep.sampler.logprobs import to_host
 from specstep.sampler.slot_options import Hook, SlotOptions
@@ -55,20 +56,28 @@ class StepGraphs:
             self._slots.array(name, -(-each.max_seq_len // each.cache.page_size), dtype=torch.int32)
         self._seats: list[Seat] = []
         self._seat_of: dict[int, Seat] = {}
-        ranks = max(sampler.ranks, engine.decoder.communicator, key=lambda each: each.size)
-        self.captures = Captures(engine.recorder, ranks)
+        self._last_mark = None
+        self.captures = Captures(engine.recorder, _ranks_of(engine, sampler))
         self.steps: OrderedDict[Shape, tuple[DeviceStep, dict[tuple[str, ...], Work]]]
         self.forget()
 
     @classmethod
     def of(cls, engine: Any, sampler: TorchSampler, drafter: Drafter) -> Self | None:
-        """Returns `None` unless the device has graphs, and can do all that these parts do."""
+        """Returns `None` unless each rank's device has graphs, and can do all that these parts do.
+
+        It is a collective call between ranks that can capture.
+        """
         if type(engine) is not NativeEngine or type(sampler) is not TorchSampler:
             return None
-        if not engine.recorder or sampler.kernels_on(engine.device).name == "reference":
+        ranks = _ranks_of(engine, sampler)
+        if not (getattr(ranks, "can_capture", False) and sampler.ranks.can_capture):
             return None
-        in_slots = drafter.in_slots(sampler)
-        return cls(engine, sampler, in_slots) if in_slots and sampler.ranks.can_capture else None
+        has_graphs = engine.recorder and sampler.kernels_on(engine.device).name != "reference"
+        in_slots = drafter.in_slots(sampler) if has_graphs else None
+        if in_slots and in_slots.model and in_slots.model.engine.device != engine.device:
+            in_slots = None
+        is_agreed = all(ranks.all_gather(in_slots is not None))
+        return cls(engine, sampler, in_slots) if in_slots and is_agreed else None
 
     @property
     def may_run_ahead(self) -> bool:
@@ -97,6 +106,8 @@ class StepGraphs:
 
         It waits only to check a new graph, and for a grammar or a processor.
         """
+        if self._last_mark is not None:  # The caller that ran that step may have another stream.
+            self.captures.recorder.follow(self._last_mark)
         seats = self._seat_all(scheduled.generation_requests)
         requests = [seat.options.request if seat else None for seat in seats]
         running = [(seat.asked or IDLE).order if seat else IDLE.order for seat in seats]
@@ -128,13 +139,16 @@ class StepGraphs:
             run("run", "verify")
         flight = Flight(scheduled, slots, shape, step.board, failures)
         flight.marks, flight.is_timed = [*marks, mark()], known == len(replays)
+        self._last_mark = flight.marks[-1]
+        for request in scheduled.generation_requests:  # The next plan may come before this lands.
+            request.share = NO_SHARE
         return flight, outputs
 
     def land(self, flight: Flight) -> ScheduledRequests:
         """Waits for a step and applies it. Returns it with the requests that were still there."""
+        self.captures.wait(flight.marks[-1])
         if not any(seat.is_taken for seat, _ in flight.slots.values()):
             return replace(flight.scheduled, generation_requests=[])
-        self.captures.wait(flight.marks[-1])
         sampler, drafter = self._sampler, self._drafter
         state, cached = flight.read(self._options.kernels, drafter.is_drawn)
         if sampler.guard:
@@ -179,6 +193,7 @@ class StepGraphs:
         if slot == slots.capacity:
             slots.double()
             self.forget()
+        self._engine.cache.sequences[request.request_id].takes_hits = False
         slots.clear(slot)
         slots.write("length", slot, [len(tokens)])
         slots.write("cached", slot, [self._engine.num_cached(request.request_id)])
@@ -269,6 +284,10 @@ class StepGraphs:
             for slot, (seat, _) in slots.items()
             if seat.options.editor and (own := seen[slot])
         }
+
+
+def _ranks_of(engine: NativeEngine, sampler: TorchSampler) -> Communicator:
+    return max(sampler.ranks, engine.decoder.communicator, key=lambda each: each.size)
 
 
 def _run_stages(step: DeviceStep, stages: Sequence[str]) -> None:

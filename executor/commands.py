@@ -18,7 +18,7 @@ def loaded_models(executor: PyExecutor) -> list[Any]:
 
 def reset_prefix_cache(executor: PyExecutor) -> None:
     """Forgets all that is cached. Running requests keep their tokens, and are computed again."""
-    executor.scheduler.preempt_all()
+    executor.preempt_all()
     for model in loaded_models(executor):
         if isinstance(model, NativeEngine):
             model.forget_prefixes()

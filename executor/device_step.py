@@ -10,6 +10,7 @@ from torch import Tensor
 
 from specstep.drafter.slot_drafter import SlotDrafter
 from specstep.drafter.slot_drafting import Drafting, SlotDrafting, SlotProposal
+from specstep.models.capture import lasting_zeros
 from specstep.models.graphs import Bucket
 from specstep.models.slots import RECENT, Order, Rows, State, count_tokens, lay_out, steps
 from specstep.ops.backend import RaggedBatch
@@ -19,6 +20,8 @@ from specstep.sampler.slot_sampler import Needs, SlotSampler, SlotVerdict
 
 Pass: TypeAlias = Callable[[Tensor, RaggedBatch, Tensor], tuple[Tensor, Mapping[int, Tensor]]]
 """From token ids, their batch and the wanted rows to logits and any hidden states."""
+
+_PAST_EVERY_END = 2**30
 
 
 class Shape(NamedTuple):
@@ -41,7 +44,7 @@ class Workspace:
         size = torch.Size(shape).numel()
         if name not in self._buffers or len(self._buffers[name]) < size:
             capacity = 1 << max(size - 1, 0).bit_length()
-            self._buffers[name] = torch.zeros(capacity, dtype=dtype, device=self._device)
+            self._buffers[name] = lasting_zeros([capacity], dtype, self._device)
         return self._buffers[name][:size].view(shape)
 
 
@@ -182,12 +185,13 @@ class DeviceStep:
         """Verifies the drafts, shows the verdict to the draft, and moves the slots on."""
         board, proposal, sampler = self.board, self.board.proposal, self.sampler
         drafts = (proposal.chain, proposal.side_drafts())
-        own = sampler.verify(board.logits[-1], board.first_rows, self._is_running(), *drafts)
+        is_running = self._is_running()
+        own = sampler.verify(board.logits[-1], board.first_rows, is_running, *drafts)
         if self.shape.needs.num_logprobs is not None:
             scores = sampler.score(board.logits, board.first_rows, own)
             for kept, score in zip(board.scores, scores, strict=True):
                 kept.copy_(score)
-        self._advance(self._agreed(own))
+        self._advance(self._agreed(own), is_running)
         cached = self.state["cached"]
         counts = (own.status, own.num_kept, board.first_rows, cached)
         stacked = torch.stack((*counts, self.state.get("num_read", cached)), dim=1)
@@ -212,7 +216,7 @@ class DeviceStep:
         first = _gather(self._ranks, joined)[:, 0].long()
         return SlotVerdict(own.status, first[:, 0], *first[:, 1:].chunk(2, dim=1))
 
-    def _advance(self, verdict: SlotVerdict) -> None:
+    def _advance(self, verdict: SlotVerdict, is_running: Tensor) -> None:
         state, board, counts = self.state, self.board, count_tokens(verdict.tokens)
         has_trees = self.shape.drafting.num_side
         on_chain = (verdict.num_on_chain if has_trees else verdict.num_kept).minimum(counts - 1)
@@ -224,8 +228,10 @@ class DeviceStep:
         self.sampler.advance(verdict.tokens)
         line = torch.cat((state["recent"], verdict.tokens), dim=1)
         torch.gather(line, 1, counts[:, None] + steps(RECENT, counts), out=state["recent"])
-        torch.where(counts > 0, state["length"] + on_chain, state["cached"], out=state["cached"])
-        state["length"].add_(counts)
+        has_tokens = counts > 0
+        torch.where(has_tokens, state["length"] + on_chain, state["cached"], out=state["cached"])
+        # One without a token has failed, and the next step may have too few rows to repeat it.
+        state["length"].add_(counts.where(has_tokens, is_running * _PAST_EVERY_END))
 
 
 def _gather(ranks: Communicator, own: Tensor) -> Tensor:

@@ -140,6 +140,11 @@ class PyExecutor:
         if request := self.scheduler.find(request_id):
             self._end(request, "abort")
 
+    def preempt_all(self) -> None:
+        """Frees the running requests' caches, and drops any step that the device still runs."""
+        self.scheduler.preempt_all()
+        self._land_earlier()
+
     def step(self) -> list[LlmRequest]:
         """Runs one pass of the target, and returns the requests that it has brought up to date.
 

@@ -26,6 +26,9 @@ class Recorder(Protocol):
     def mark(self) -> Any:
         """Returns an event, like `torch.cuda.Event`, that follows all work so far."""
 
+    def follow(self, mark: Any) -> None:
+        """Puts the caller's later work after a mark, which may be another stream's."""
+
 
 class CudaRecorder:
     """A `Recorder` of CUDA graphs. They share one memory pool, so only one may run at a time."""
@@ -40,7 +43,8 @@ class CudaRecorder:
         gc.disable()  # Collecting another model's graphs would break the capture.
         try:
             with torch.cuda.stream(self._stream):
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                with torch.inference_mode(False):  # It makes tensors that later captures write.
+                    graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     run()
                 finally:
@@ -56,6 +60,16 @@ class CudaRecorder:
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._device))
         return event
+
+    def follow(self, mark: torch.cuda.Event) -> None:
+        """See `Recorder.follow`."""
+        torch.cuda.current_stream(self._device).wait_event(mark)
+
+
+def lasting_zeros(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Returns a buffer that later calls may write to, in or out of inference mode."""
+    with torch.inference_mode(False):
+        return torch.zeros(size, dtype=dtype, device=device)
 
 
 def recorder_for(device: torch.device) -> Recorder | None:
@@ -112,10 +126,7 @@ class Captures:
 
     def wait(self, mark: Any) -> None:
         """Waits for the device to reach a mark, or raises `RankError` if a rank is lost."""
-        if self._ranks.size > 1:
-            self._ranks.wait_for_device(mark)
-        else:
-            mark.synchronize()
+        self._ranks.wait_for_device(mark)
 
     def _first_failure(self, attempt: Work) -> str | None:
         cause = None

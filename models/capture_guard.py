@@ -1,7 +1,7 @@
 """Refuses work that a graph would record wrongly, on any device."""
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Iterable
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 _ATEN = torch.ops.aten
 # These read a CPU tensor without any operator.
@@ -39,8 +38,22 @@ def guarded(run: Callable[[], None]) -> Callable[[], None]:
     return checked
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    """An operator's arguments and results nest no deeper than a list."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [each for each in value if isinstance(each, Tensor)]
+    return found
+
+
+@cache
+def _traits(func: Any) -> tuple[bool, bool, bool]:
+    """Says whether an operator reads on the host, takes indices, and may have a dynamic shape."""
+    reads = torch.Tag.data_dependent_output in func.tags
+    return reads, func.overloadpacket in _INDEXING, torch.Tag.dynamic_output_shape in func.tags
 
 
 class _Operators(TorchDispatchMode):
@@ -54,19 +67,18 @@ class _Operators(TorchDispatchMode):
             self.given.add(own)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        inputs = _tensors((args, kwargs))
-        if torch.Tag.data_dependent_output in func.tags:
+        kwargs, (reads, takes_indices, is_dynamic) = kwargs or {}, _traits(func)
+        inputs = _tensors((*args, *kwargs.values()))
+        if reads:
             raise CaptureError(f"a host read: {func}")
-        if func.overloadpacket in _INDEXING:
+        if takes_indices:
             is_dynamic = any(index.dtype == torch.bool for index in _tensors(args[1]))
-        else:
-            is_dynamic = torch.Tag.dynamic_output_shape in func.tags
         if is_dynamic:
             raise CaptureError(f"a data-dependent shape: {func}")
         for tensor in inputs:
             self.note_read(tensor)
-        result = func(*args, **(kwargs or {}))
-        outputs = _tensors(result)
+        result = func(*args, **kwargs)
+        outputs = _tensors([result])
         if any(x.is_cpu for x in outputs) and not all(x.is_cpu for x in inputs):
             raise CaptureError(f"a host read: {func}")
         self._made |= {StorageWeakRef(x.untyped_storage()) for x in outputs} - self.given

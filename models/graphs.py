@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specstep.models.capture import Captures, Recorder
+from specstep.models.capture import Captures, Recorder, lasting_zeros
 from specstep.models.decoder import Decoder
 from specstep.ops.backend import RaggedBatch
 
@@ -41,11 +41,11 @@ class PassBuffers:
     """One model's inputs at fixed addresses. Every bucket uses the start of the same tensors."""
 
     def __init__(self, max_pages: int, device: torch.device) -> None:
-        self._token_ids = torch.zeros(MAX_ROWS, dtype=torch.int64, device=device)
-        self._logit_rows = torch.zeros_like(self._token_ids)
-        self._positions = torch.zeros(MAX_ROWS, dtype=torch.int32, device=device)
-        self._row_starts = self._positions.new_zeros(MAX_ROWS + 1)
-        self._page_table = self._positions.new_zeros((MAX_ROWS, max_pages))
+        self._token_ids = lasting_zeros([MAX_ROWS], torch.int64, device)
+        self._logit_rows = lasting_zeros([MAX_ROWS], torch.int64, device)
+        self._positions = lasting_zeros([MAX_ROWS], torch.int32, device)
+        self._row_starts = lasting_zeros([MAX_ROWS + 1], torch.int32, device)
+        self._page_table = lasting_zeros([MAX_ROWS, max_pages], torch.int32, device)
 
     def fill(self, bucket: Bucket, token_ids: Tensor, batch: RaggedBatch, wanted: Tensor) -> None:
         """Copies a pass in. Padding rows keep older ids and positions, but have no sequence."""
@@ -81,7 +81,9 @@ class GraphedDecoder:
             decoder.backend.device,
         )
         self._buffers = PassBuffers(max_pages, device)
-        self._hidden = torch.zeros((MAX_ROWS, decoder.weights.head.num_inputs), device=device)
+        self._hidden = lasting_zeros(
+            [MAX_ROWS, decoder.weights.head.num_inputs], torch.float32, device
+        )
         self.replays: dict[Bucket, Callable[[], None]] = {}
 
     def __call__(self, token_ids: Tensor, batch: RaggedBatch, logit_rows: Tensor) -> Tensor:

@@ -96,11 +96,13 @@ class CachedSequence:
         pages: Its pages in order, with any that are only reserved.
         keys: The keys of its first pages, which are full, published and never written again.
         num_cached: How many of its tokens the pages hold.
+        takes_hits: False once a device may be filling its later pages, which a hit would replace.
     """
 
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     keys: list[bytes] = field(default_factory=list)
     num_cached: int = 0
+    takes_hits: bool = True
 
 
 class PagedCache:
@@ -199,7 +201,8 @@ class PagedCache:
         """Finds the published pages that continue a sequence, by key and in order."""
         hits: dict[bytes, int] = {}
         first = len(sequence.keys)
-        if feed.cache_salt is None or sequence.num_cached >= (first + 1) * self.page_size:
+        may_hit = sequence.takes_hits and feed.cache_salt is not None
+        if not may_hit or sequence.num_cached >= (first + 1) * self.page_size:
             return hits
         key = sequence.keys[-1] if first else None
         shareable = min(feed.num_tokens, feed.length + feed.num_side_drafts - feed.num_logits)

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from specstep.core.sampling_params import MAX_DRAFT_LEN
 from specstep.models.batching import to_device
+from specstep.models.capture import lasting_zeros
 from specstep.models.graphs import Bucket
 from specstep.ops.backend import Branches, RaggedBatch
 
@@ -72,8 +73,7 @@ class Slots:
     def array(self, name: str, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
         """Returns a `[capacity, *shape]` array, which starts as zeros."""
         if name not in self._arrays:
-            size = (self.capacity, *shape)
-            self._arrays[name] = torch.zeros(size, dtype=dtype, device=self.device)
+            self._arrays[name] = lasting_zeros((self.capacity, *shape), dtype, self.device)
         return self._arrays[name]
 
     def first(self, count: int) -> State:
@@ -107,10 +107,11 @@ class Slots:
             values[slot].zero_()
 
     def double(self) -> None:
-        """Doubles the capacity, which moves every array."""
-        self.capacity *= 2
+        """Doubles the capacity, which moves every array, or changes nothing if memory is short."""
+        larger = Slots(self.device, 2 * self.capacity)
         for name, values in self._arrays.items():
-            self._arrays[name] = torch.cat((values, torch.zeros_like(values)))
+            larger.array(name, *values.shape[1:], dtype=values.dtype)[: len(values)] = values
+        self.capacity, self._arrays = larger.capacity, larger._arrays
 
 
 def count_tokens(padded: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from specstep.core.request import LlmRequest
 from specstep.core.tree import Path
+from specstep.models.capture import lasting_zeros
 from specstep.models.slots import Slots
 from specstep.ops.sampling.interface import Column, Entry, Rule, Table, ids_on
 from specstep.sampler.logprobs import scoring_filters
@@ -57,7 +58,7 @@ class SlotOptions:
     def __init__(self, sampler: TorchSampler, slots: Slots, vocab: int) -> None:
         self._sampler, self._slots, self._vocab = sampler, slots, vocab
         self.kernels = sampler.kernels_on(slots.device)
-        self.key = torch.zeros(1, dtype=torch.int64, device=slots.device)
+        self.key = lasting_zeros([1], torch.int64, slots.device)
         slots.array("hash")
         for name in ("entries", "scoring"):
             slots.array(name, len(Column), dtype=torch.int32)

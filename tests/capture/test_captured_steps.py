@@ -1,6 +1,7 @@
 """A captured step gives the bits of the eager one, with every drafter and option."""
 
 from functools import cache
+from itertools import pairwise
 
 import pytest
 import torch
@@ -154,15 +155,17 @@ def test_replays_draw_fresh_numbers_from_the_targets_distribution(tmp_path, rule
     draft = table_checkpoint(tmp_path / "draft", p.flip(1).log())
     with capturing():
         executor = make_executor(target, draft, size, verification=rule, max_num_sequences=128)
-    params = SamplingParams(temperature=1, max_tokens=60)
-    requests = [LlmRequest(index, [0], params) for index in range(128)]
+    requests = [LlmRequest(index, [0], SamplingParams(temperature=1)) for index in range(128)]
+    for request in requests:
+        executor.add_request(request)
 
-    run(executor, requests)
+    while sum(request.num_output_tokens for request in requests) < 128 * 60:
+        executor.step()
 
-    tokens = torch.tensor([request.tokens for request in requests])
-    counts = (3 * tokens[:, :-1] + tokens[:, 1:]).flatten().bincount().view(3, 3)
+    pairs = [3 * a + b for request in requests for a, b in pairwise(request.tokens)]
+    counts = torch.tensor(pairs).bincount().view(3, 3)
     torch.testing.assert_close(counts / counts.sum(1, keepdim=True), p, atol=0.04, rtol=0)
-    assert len({tuple(row) for row in tokens.tolist()}) == len(requests)
+    assert len({tuple(request.tokens) for request in requests}) == len(requests)
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "seed": 3}])
@@ -272,6 +275,8 @@ def test_parts_that_need_python_keep_the_eager_step(pair):
     drafters: list[Drafter] = [FunctionDrafter(lambda _: [1]), Shorter(draft, sampler, 2)]
     assert [PyExecutor(target, sampler, each).graphs for each in drafters] == [None, None]
     assert PyExecutor(switched_off, sampler).graphs is None
+    draft.device = torch.device("meta")
+    assert PyExecutor(target, sampler, ModelDrafter(draft, sampler, 2)).graphs is None
 
 
 def test_the_devices_hashes_and_noise_are_the_hosts():

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from functools import cache
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
@@ -68,3 +69,32 @@ def test_seeded_output_is_that_of_plain_eager_decoding(pair, heads, kind, option
     with LLM(models.target, device="cuda", **settings | DRAFTS[options]) as llm:
         assert visible(generate_all(llm)) == eager_output(models.target)
         assert llm.engine.executor.graphs.steps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "quantization"), [("qwen3_moe", None), ("llama", "int4")])
+def test_the_same_for_experts_and_rounded_weights(tmp_path, family, quantization):
+    target = tiny_checkpoint(tmp_path / "target", family)
+    settings = {"device": "cuda", "quantization": quantization, "kv_cache_tokens": 4096}
+    with LLM(target, cuda_graph_config=None, **settings) as llm:
+        expected = visible(generate_all(llm))
+
+    with LLM(target, draft="ngram", draft_len=3, **settings) as llm:
+        assert visible(generate_all(llm)) == expected
+        assert llm.engine.executor.graphs.steps
+
+
+@pytest.mark.gpu
+def test_steps_may_come_from_other_streams_and_modes(pair):
+    def generate(streams):
+        target = native_engine(pair.target, device=DEVICE, kv_cache_tokens=256)
+        executor, request = PyExecutor(target, make_sampler()), LlmRequest(0, [3, 4])
+        executor.add_request(request)
+        torch.cuda.synchronize()
+        for step in range(20):
+            with torch.cuda.stream(streams[step % len(streams)]), torch.inference_mode(step < 2):
+                torch.cuda._sleep(10**7 * (step % 2))  # The next step's stream would overtake it.
+                executor.step()
+        return request.tokens
+
+    assert generate([torch.cuda.Stream(), torch.cuda.Stream()]) == generate([None])

@@ -3,7 +3,6 @@
 import inspect
 import time
 from contextlib import contextmanager
-from itertools import cycle
 
 import pytest
 
@@ -24,16 +23,29 @@ class Mark:
         return 1000 * (end.time - self.time)
 
 
+def traits_of(run):
+    """Names the choices of code that some work makes, whatever its sizes."""
+    if not hasattr(run, "args"):
+        return {run.__code__}
+    step, stages = run.args
+    _, (_, passes, num_side, reading, copies), needs = step.shape
+    flags = [passes > 1, passes, reading, copies, *needs.edits, needs.is_coupled, needs.is_random]
+    flags += [needs.table.has_cut, needs.table.is_greedy, needs.num_logprobs is not None]
+    return {(stage, num_side > 0, i, bool(x)) for stage in stages for i, x in enumerate(flags)}
+
+
 class CpuRecorder:
     """Its replays run the work again: all under the guard if `is_strict`, or else, since that is
-    slow, the first of every third graph."""
+    slow, the first of each graph that has a trait which no earlier one had."""
 
     def __init__(self, is_strict=False, clock=time.perf_counter):
         self.is_strict, self.clock, self.log = is_strict, clock, []
-        self._is_guarded = cycle([True, False, False])
+        self._seen = set()
 
     def record(self, run):
-        runs = iter([run] * next(self._is_guarded))
+        traits = traits_of(inspect.unwrap(run))
+        runs = iter([] if traits <= self._seen else [run])
+        self._seen |= traits
 
         def replay():
             self.log.append("replay")
@@ -43,6 +55,9 @@ class CpuRecorder:
 
     def mark(self):
         return Mark(self)
+
+    def follow(self, mark):
+        pass
 
 
 @contextmanager
