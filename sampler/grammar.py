@@ -31,7 +31,7 @@ _CACHED_GRAMMARS = 16
 # stopped. So it is first compiled in a small process, with a quarter of the usual stack.
 _TRIAL_CHARACTERS = 4096
 _HUGE_NUMBER = re.compile(r"\d{19}|\de\+\d")  # Its conversion to a pattern may never end.
-_TOKEN_ID = re.compile(r"<\[\d+\]>")
+_TOKEN_ID = re.compile(r"<\[[\d,-]+\]>")
 _TRIAL = """
 import resource, sys, threading, llguidance
 resource.setrlimit(resource.RLIMIT_CPU, (2, 2))

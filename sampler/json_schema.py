@@ -16,6 +16,11 @@ _INT64_MAX = 2**63 - 1  # It survives too, since the conversion saturates.
 _LARGEST_COUNT = 2**31 - 1
 _NOTES = ("default", "examples")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+# Any string meets these, which pydantic and Zod write, but llguidance would refuse them.
+_IDLE = {
+    "format": ("path", "file-path", "directory-path", "binary", "password"),
+    "propertyNames": ({"type": "string"}, {}, True),
+}
 
 
 def schema_text(schema: Mapping[str, Any] | str) -> str:
@@ -56,6 +61,8 @@ def _narrow(schema: Any) -> Any:
     for key, value in schema.items():
         if key in _BY_NAME and isinstance(value, dict):
             narrowed[key] = {name: _narrow(each) for name, each in value.items()}
+        elif value in _IDLE.get(key, ()):
+            del narrowed[key]
         elif key in ("const", "enum"):
             _check_literals(value)
         elif not isinstance(value, int | float):

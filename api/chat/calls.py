@@ -13,6 +13,8 @@ from specstep.sampler.json_schema import MAX_SCHEMA_DEPTH, is_nested_deeper
 _KEYS = ("arguments", "parameters")
 _MEMBER = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*", re.DOTALL)
+_TEXT = {"type": "string"}
+_CONSTANTS = {"True": True, "False": False, "None": None}  # The template writes Python's.
 
 
 def _refuse(constant: str) -> None:
@@ -36,6 +38,8 @@ def read_arguments(text: str) -> dict[str, Any] | None:
 
 def from_parts(name: Any, arguments: Any, functions: Mapping[str, Function]) -> FunctionCall | None:
     """Takes a name, and arguments as an object or as its text."""
+    if arguments is None or arguments == "":
+        arguments = {}
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
     is_known = isinstance(name, str) and name in functions
@@ -62,28 +66,46 @@ def from_json(text: str, functions: Mapping[str, Function]) -> FunctionCall | No
 def from_tags(text: str, functions: Mapping[str, Function]) -> FunctionCall | None:
     """Takes `name><parameter=key>value</parameter>...`, as in Qwen3-Coder's `<function=` tags."""
     name, _, body = text.partition(">")
-    properties = functions.get(name, {}).get("parameters", {}).get("properties")
-    schemas = properties if isinstance(properties, Mapping) else {}
+    root = functions.get(name, {}).get("parameters", {})
+    schemas = root["properties"] if isinstance(root.get("properties"), Mapping) else {}
     arguments, place, body = {}, 0, body.strip()
     while parameter := _PARAMETER.match(body, place):
         (key, value), place = parameter.groups(), parameter.end()
-        arguments[key] = value if _takes_text(schemas.get(key)) else _typed(value)
+        if "<parameter=" in value and any(f"<parameter={other}>" in value for other in schemas):
+            return None  # It was not closed, and has swallowed the next.
+        arguments[key] = _typed(value, _kinds(schemas.get(key, _TEXT), root))
     return from_parts(name, arguments, functions) if place == len(body) else None
 
 
-def _takes_text(schema: Any) -> bool:
-    if not isinstance(schema, Mapping):
-        return True
-    kinds, choices = schema.get("type"), schema.get("anyOf")
-    if isinstance(choices, list):
-        return any(map(_takes_text, choices))
-    return "string" in (kinds if isinstance(kinds, list) else [kinds])
+def _kinds(schema: Any, root: Mapping[str, Any]) -> list[Any]:
+    """Returns the names of the types that a schema states, through its choices and references."""
+    kinds: list[Any] = []
+    waiting, seen = [schema], set()
+    while waiting:
+        if not isinstance(node := waiting.pop(), Mapping) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        kinds += _listed(node.get("type")) + (["null"] if node.get("nullable") else [])
+        values = [node["const"]] if "const" in node else _listed(node.get("enum"))
+        kinds += ["string" for value in values if isinstance(value, str)]
+        for key in ("anyOf", "oneOf", "allOf"):
+            waiting += _listed(node.get(key))
+        if isinstance(reference := node.get("$ref"), str):
+            target: Any = root
+            for step in reference.split("/")[1:]:
+                target = target.get(step) if isinstance(target, Mapping) else None
+            waiting.append(target)
+    return kinds
 
 
-def _typed(text: str) -> Any:
-    # The template writes a plain value as Python does.
-    constants = {"True": True, "False": False, "None": None}
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _typed(text: str, kinds: list[Any]) -> Any:
+    if "string" in kinds:
+        return None if "null" in kinds and text in ("null", "None") else text
     try:
         return _DECODER.decode(text)
     except (ValueError, RecursionError):
-        return constants.get(text.strip(), text)
+        return _CONSTANTS.get(text.strip(), text)

@@ -130,7 +130,8 @@ def _written_in(template: str) -> str | None:
     if MISTRAL.marker in template:
         return MISTRAL.name
     if HERMES.marker in template:
-        return None if "<arg_key>" in template else HERMES.name  # GLM's tags hold another syntax.
+        # GLM's tags hold another syntax, and Apriel only mentions them.
+        return None if "<arg_key>" in template or "<tool_calls>[" in template else HERMES.name
     if "ipython" in template and re.search(r'"parameters\\?"', template):
         return LLAMA3.name
     if lists_tools(template):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Any
 
 from specstep.chat.formats import CallFormat, ReasoningFormat
 from specstep.chat.markers import Markers
@@ -22,15 +23,29 @@ def compose(
     call_format: CallFormat | None,
     reasoning: ReasoningFormat | None,
     is_reasoning: bool,
+    vocab_size: int,
 ) -> GuidedDecodingParams | None:
     """Returns the form that an answer must have, if any. The arguments are as for `Parser`.
 
+    Only a budget for the reasoning needs `vocab_size`, the tokenizer's number of ids.
+
     Raises:
-        RequestError: A schema cannot be used.
+        RequestError: A schema or the budget cannot be used.
     """
+    rules, kinds = _Rules(markers, call_format, vocab_size), []
+    budget, thought = options.reasoning_budget, ""
+    if reasoning:
+        opening = "" if is_reasoning else reasoning.start
+        if budget is None:
+            thought = rules.text_until("thought", reasoning.end, opening)
+        else:
+            thought = rules.tokens_until(budget, reasoning.end, opening)
+            if not (options.is_strict or guide):
+                unreasoned = f" | {rules.any_token(but=opening)}*" if opening else ""
+                lark = f"{thought} {rules.any_token()}*{unreasoned}"
+                return ComposedForm(kind="budget for reasoning", lark=lark)
     if not (options.is_strict or (guide and (call_format or reasoning))):
         return guide
-    rules, kinds = _Rules(markers, call_format), []
     answers = []
     if call_format:
         rules.add_calls(call_format, options)
@@ -43,10 +58,7 @@ def compose(
     elif call_format and not options.is_required:
         answers = rules.text_or_calls(call_format)
     start = f"({' | '.join(answers)})"
-    if reasoning:
-        thought = rules.text_until(
-            "thought", reasoning.end, "" if is_reasoning else reasoning.start
-        )
+    if thought:
         start = rf"({thought} /\n{{1,2}}/?){'' if is_reasoning else '?'} {start}"
     lines = (f"{name}: {body}" for name, body in rules.bodies.items())
     return ComposedForm(kind=" or ".join(kinds), lark="\n".join([start, *lines]))
@@ -55,9 +67,9 @@ def compose(
 class _Rules:
     """Rules in llguidance's Lark."""
 
-    def __init__(self, markers: Markers, call_format: CallFormat | None) -> None:
+    def __init__(self, markers: Markers, call_format: CallFormat | None, vocab_size: int) -> None:
         self.bodies: dict[str, str] = {}
-        self._ids = markers.ids
+        self._ids, self._vocab_size = markers.ids, vocab_size
         names = map(re.escape, call_format.markers if call_format else ())
         # The lexer never backs up, so what JSON could also spell is cut where JSON's lexemes end.
         self._lexeme = re.compile("|".join([*names, r'"[^"]*"', r"\s+", r"[\w.:-]+", "."]))
@@ -99,6 +111,22 @@ class _Rules:
         self.bodies[f"{name}[lazy]"] = f"{within} {_TEXT} {self._literal(end)}"
         return f"{before} {name}"
 
+    def tokens_until(self, most: int, end: str, start: str) -> str:
+        """Like `text_until`, for so many tokens at most."""
+        if any(marker and marker not in self._ids for marker in (start, end)):
+            raise RequestError(
+                "a budget for reasoning cannot be enforced, since this model's markers for it are "
+                "not single tokens; leave it out, and limit the whole answer with max_tokens"
+            )
+        within = f"{self.any_token(but=end)}{{0,{most}}}" if most else ""
+        return f"{self._literal(start) if start else ''} {within} {self._literal(end)}"
+
+    def any_token(self, but: str = "") -> str:
+        """Returns what matches one token. llguidance's own wildcard would also match its EOS."""
+        gap = self._ids.get(but, self._vocab_size)
+        spans = ((0, gap - 1), (gap + 1, self._vocab_size - 1))
+        return f"<[{','.join(f'{first}-{last}' for first, last in spans if first <= last)}]>"
+
     def _spell(self, text: str) -> str:
         return " ".join(map(self._literal, self._lexeme.findall(text)))
 
@@ -108,10 +136,22 @@ class _Rules:
         )
 
 
+def _with_null(schema: dict[str, Any]) -> dict[str, Any]:
+    """Spells out `nullable`, which transformers writes for `X | None` and llguidance ignores."""
+    if schema.get("nullable") is True:
+        if isinstance(schema.get("type"), str):
+            schema["type"] = [schema["type"]]
+        for key, null in (("type", "null"), ("enum", None), ("anyOf", {"type": "null"})):
+            if isinstance(schema.get(key), list) and null not in schema[key]:
+                schema[key].append(null)
+    return schema
+
+
 def _parameters(function: Function | None) -> str:
     schema = {} if function is None else function.get("parameters") or NO_PARAMETERS
     try:
-        return schema_text({"type": "object", **schema})
+        text = schema_text({"type": "object", **schema, "nullable": False})
+        return json.dumps(json.loads(text, object_hook=_with_null))
     except ValueError as error:
         assert function
         raise RequestError(

@@ -31,7 +31,7 @@ _EXAMPLE = {"name": "function_name", "arguments": {"argument_name": "value"}}
 
 def uses_tools(messages: list[Message]) -> bool:
     """Says whether a conversation has calls or results."""
-    return any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+    return any(_is_result(message) or "tool_calls" in message for message in messages)
 
 
 def with_parsed_calls(messages: list[Message]) -> list[Message]:
@@ -48,10 +48,41 @@ def with_parsed_calls(messages: list[Message]) -> list[Message]:
     return parsed
 
 
+def with_ordered_results(messages: list[Message]) -> list[Message]:
+    """Puts results in the order of their calls. Clients go by ids, which few templates show."""
+    ordered: list[Message] = []
+    for is_result, group in itertools.groupby(messages, _is_result):
+        run = list(group)
+        if is_result and ordered:
+            calls = ordered[-1].get("tool_calls", ())
+            ranks = {str(call.get("id")): rank for rank, call in enumerate(calls)}
+            keys = [ranks.get(str(each.get("tool_call_id")), -1) for each in run]
+            if -1 not in keys:
+                run = [run[place] for place in sorted(range(len(run)), key=keys.__getitem__)]
+        ordered += run
+    return ordered
+
+
+def with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Joins the system messages at the start, and makes each later one part of a user's turn."""
+    turns: list[Message] = []
+    follows_system = False
+    for message in messages:
+        is_system, last = message["role"] == "system", turns[-1]["role"] if turns else None
+        if is_system and last not in (None, "system"):
+            message = message | {"role": "user"}
+        if (is_system or follows_system) and message["role"] == last:
+            turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}\n\n{message['content']}"}
+        else:
+            turns.append(message)
+        follows_system = is_system
+    return turns
+
+
 def with_short_ids(messages: list[Message]) -> list[Message]:
     """Makes each call's id nine letters and digits, as Mistral's templates demand."""
     for message in messages:
-        if message["role"] == "tool":
+        if _is_result(message):
             message["tool_call_id"] = _short(message.get("tool_call_id"))
         for call in message.get("tool_calls", ()):
             call["id"] = _short(call.get("id"))
@@ -67,15 +98,10 @@ def with_single_calls(messages: list[Message]) -> list[Message]:
             result.append(message)
             continue
         start = place
-        while place < len(messages) and messages[place]["role"] == "tool":
+        while place < len(messages) and _is_result(messages[place]):
             place += 1
-        order = {str(call.get("id")): rank for rank, call in enumerate(message["tool_calls"])}
-        answers = sorted(
-            messages[start:place], key=lambda m: order.get(str(m.get("tool_call_id")), 0)
-        )
-        for rank, (call, answer) in enumerate(
-            itertools.zip_longest(message["tool_calls"], answers)
-        ):
+        pairs = itertools.zip_longest(message["tool_calls"], messages[start:place])
+        for rank, (call, answer) in enumerate(pairs):
             if call:
                 result.append(message | {"tool_calls": [call]} | ({"content": ""} if rank else {}))
             if answer:
@@ -103,7 +129,7 @@ def with_instruction(
 
 def _as_text(messages: list[Message], form: CallFormat) -> Iterator[Message]:
     names: dict[str, str] = {}
-    for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+    for is_result, group in itertools.groupby(messages, _is_result):
         if is_result:
             results = (
                 f"The function{names.get(str(each.get('tool_call_id')), '')} returned:\n"
@@ -118,6 +144,10 @@ def _as_text(messages: list[Message], form: CallFormat) -> Iterator[Message]:
                 parts = message["content"], form.write(call["function"] for call in calls)
                 message["content"] = "\n".join(filter(None, parts))
             yield message
+
+
+def _is_result(message: Message) -> bool:
+    return message["role"] == "tool"
 
 
 def _read_call(label: str, call: Any) -> dict[str, Any]:

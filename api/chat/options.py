@@ -29,6 +29,7 @@ class ChatOptions:
         variables: For the chat template.
         continues: Whether the answer goes on from the last message.
         prompts: Whether the template opens a turn for the answer.
+        reasoning_budget: The most tokens between the markers of its reasoning.
     """
 
     functions: Mapping[str, Function]
@@ -38,6 +39,7 @@ class ChatOptions:
     variables: Mapping[str, Any]
     continues: bool
     prompts: bool
+    reasoning_budget: int | None = None
 
     @classmethod
     def read(

@@ -17,6 +17,7 @@ from specstep.chat.reply import Reply
 from specstep.chat.shipped import ShippedParser, shipped_reasoning
 from specstep.core.errors import RequestError
 from specstep.core.sampling_params import GuidedDecodingParams
+from specstep.models.tokenizer import count_ids
 
 # What transformers passes on beside `apply_chat_template`'s own arguments.
 _TAKEN_NAMES = frozenset({"self", "messages", "conversations"})
@@ -66,8 +67,10 @@ class ChatTemplate:
         if taken := options.variables.keys() & self._taken_names:
             raise RequestError(f"chat_template_kwargs may not set {min(taken)!r}")
         form, uses_tools = self.call_format or HERMES, history.uses_tools(messages)
+        if any(each["role"] == "system" for each in messages[1:]) and not self._shows_late_system:
+            messages = history.with_one_system_message(messages)
         if uses_tools:
-            messages = history.with_parsed_calls(messages)
+            messages = history.with_ordered_results(history.with_parsed_calls(messages))
             if form.name == MISTRAL.name:
                 messages = history.with_short_ids(messages)
             if form.name == LLAMA3.name:
@@ -99,17 +102,20 @@ class ChatTemplate:
         """Returns the form of the answer to what `render` gave, and what reads it, if anything."""
         if not (options.functions or self.reasoning or self.ships_parser):
             return guide, None
-        form = self._call_format(options, has_guide=guide is not None)
+        is_free = not (options.is_strict or guide)
+        form = self._call_format(options, is_free)
         reasoning, is_reasoning = self.reasoning, False
         if reasoning:
             is_reasoning = self.encoder.ends_with(prompt, reasoning.start)
             is_over = options.continues or self.encoder.ends_with(prompt, reasoning.end)
             reasoning = None if is_over and not is_reasoning else reasoning
-        guide = compose(guide, options, self._markers, form, reasoning, is_reasoning)
+        has_budget = reasoning and options.reasoning_budget is not None
+        size = self._vocab_size if has_budget else 0
+        guide = compose(guide, options, self._markers, form, reasoning, is_reasoning, size)
         written = self.encoder.as_written(prompt)
         # A grammar writes the syntax that our own parser reads.
-        if self.ships_parser and guide is None:
-            return None, self._shipped_reader(written, options)
+        if self.ships_parser and is_free:
+            return guide, self._shipped_reader(written, options)
         markers = self._markers
 
         def make_parser(reply: Reply) -> Parser:
@@ -120,18 +126,29 @@ class ChatTemplate:
     @cached_property
     def _takes_system(self) -> bool:
         """Gemma 2's template and Mistral's first ones refuse that role."""
+        return self._shows_system("system", "user")
+
+    @cached_property
+    def _shows_late_system(self) -> bool:
+        """Qwen3.5's template refuses one that is not the first, and SmolLM3's leaves it out."""
+        return self._shows_system("user", "assistant", "system", "user")
+
+    @cached_property
+    def _vocab_size(self) -> int:
+        return count_ids(self._tokenizer)
+
+    def _shows_system(self, *roles: str) -> bool:
         try:
-            self.encoder.apply([{"role": role, "content": "a"} for role in ("system", "user")])
+            text = self.encoder.apply([{"role": role, "content": f"({role})"} for role in roles])
         except RequestError:
             return False
-        return True
+        return "(system)" in text
 
-    def _call_format(self, options: ChatOptions, has_guide: bool) -> CallFormat | None:
+    def _call_format(self, options: ChatOptions, is_free: bool) -> CallFormat | None:
         if not options.functions:
             return None
         if options.is_required:  # The grammar leaves the model no other syntax.
             return self.call_format or HERMES
-        is_free = not (options.is_strict or has_guide)
         if not (self.call_format or (self.ships_parser and is_free)):
             what = "strict tools, or tools beside a form," if self.ships_parser else "tools"
             raise RequestError(

@@ -1,10 +1,11 @@
 """The fields of a chat that make its prompt: messages, tools, and what the template is told."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
 from specstep.apps.server import limits
+from specstep.apps.server.errors import ApiError
 from specstep.apps.server.fields import ANY, JsonObject, List, Schema
 
 Name = Annotated[str, Field(pattern=r"^[\w.:-]+$", max_length=128)]
@@ -57,11 +58,11 @@ class Message(JsonObject):
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
-        if self.content is None and not self.tool_calls:
+        has_answer = self.tool_calls or self.reasoning_content or self.reasoning
+        if self.content is None and not has_answer:
             raise ValueError("it needs content")
         if (self.role == "tool") != (self.tool_call_id is not None):
             raise ValueError("a tool's message needs a tool_call_id, and no other may have one")
-        has_answer = self.tool_calls or self.reasoning_content or self.reasoning
         if has_answer and self.role != "assistant":
             raise ValueError("only an assistant's message may have tool_calls or reasoning")
         return self
@@ -84,7 +85,20 @@ class Function(JsonObject):
     strict: bool | None = None
 
 
-class Tool(JsonObject):
+class ClientTool(JsonObject):
+    """A tool that the client runs. Another kind is refused as such, not for its first odd field."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_kinds(cls, data: Any) -> Any:
+        kinds = (None, *get_args(cls.model_fields["type"].annotation))
+        if isinstance(data, dict) and (kind := data.get("type")) not in kinds:
+            message = f"tools of type {kind!r:.100} are not supported; send only functions"
+            raise ApiError(400, message, param="tools", code="unsupported_parameter")
+        return data
+
+
+class Tool(ClientTool):
     """Only functions are supported."""
 
     harmless: ClassVar = {"cache_control": ANY}

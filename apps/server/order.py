@@ -1,5 +1,7 @@
 """Turns a request's body into jobs for the engine."""
 
+import dataclasses
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -72,6 +74,12 @@ def _jobs(
 def _chat_job(llm: LLM, body: ChatBody, params: SamplingParams, bounds: limits.Bounds) -> Job:
     chat = llm.chat_jobs
     options, reasoning = chat_options(body, chat.template), chat.template.reasoning
+    budget = body.thinking_token_budget
+    # One that the answer cannot outlast needs no grammar.
+    if budget is not None and budget + 1 < min(params.max_tokens or math.inf, llm.max_seq_len):
+        if not reasoning:
+            raise _unsupported("thinking_token_budget", "or budget_tokens needs a reasoning_parser")
+        options = dataclasses.replace(options, reasoning_budget=budget)
     job = chat.create(body.conversation, params, options, streams=True, cache_salt=body.cache_salt)
     prompt = job.submission.token_ids
     sizes.check_logprob_entries([len(prompt)], params, bounds)

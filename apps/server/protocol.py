@@ -200,6 +200,7 @@ class ChatBody(ChatFields, GenerationBody):
 
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
+    thinking_token_budget: int | None = Field(None, ge=0, description="Limits the reasoning.")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.MAX_TOP_LOGPROBS)
 

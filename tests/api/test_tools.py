@@ -1,14 +1,17 @@
 """Tool calls and reasoning in `LLM.chat`, in every format."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import random
+from typing import Literal
 
 import pytest
 
 from specstep import LLM, GuidedDecodingParams, SamplingParams
 from specstep.chat import ChatOptions
+from specstep.chat.formats import Parsers
 from specstep.executor.identity import identify
 from support.chats import CLOCK, FAMILIES, QUESTION, TOOLS, WEATHER, chat_checkpoint, parsed
 from support.checkpoints import EOS, EOS_ID
@@ -57,11 +60,11 @@ def whole(llm, said, **options):
     return parsed(output)
 
 
-def say(llm, said, guide=None, **options):
+def say(llm, said, guide=None, budget=None, **options):
     """Parses what a model says that prefers these tokens wherever the grammar lets it choose."""
-    job = llm.chat_jobs.create(
-        QUESTION, SamplingParams(guided_decoding=guide), ChatOptions.read(**options), streams=False
-    )
+    asked = dataclasses.replace(ChatOptions.read(**options), reasoning_budget=budget)
+    params = SamplingParams(guided_decoding=guide)
+    job = llm.chat_jobs.create(QUESTION, params, asked, streams=False)
     [request] = job.requests
     for token in [*llm.tokenizer.encode(said), EOS_ID]:
         if not request.is_finished:
@@ -112,14 +115,42 @@ def test_other_spellings_of_a_call_are_read(load, name, said, text):
     assert whole(load(name), said) == (None, text, BOTH[:1], "tool_calls")
 
 
-def test_tagged_parameters_get_their_schemas_types(load):
-    schemas = {"a": {"type": "string"}, "b": {"type": "integer"}, "c": {"type": "boolean"}}
-    tool = {"name": "f", "parameters": {"properties": schemas}}
-    values = (
-        f"<parameter={k}>\n{v}\n</parameter>" for k, v in zip("abc", (" 1", 2, True), strict=True)
-    )
-    said = f"<tool_call><function=f>{''.join(values)}</function></tool_call>"
-    assert whole(load("qwen3"), said, tools=[tool])[2] == [("f", {"a": " 1", "b": 2, "c": True})]
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, " 1", " 1"),
+        ({"type": "string"}, "None", "None"),
+        ({"type": "integer"}, "2", 2),
+        ({"type": "boolean"}, "True", True),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"oneOf": [{"const": "true"}]}, "true", "true"),
+        ({"$ref": "#/$defs/version"}, "3.10", "3.10"),
+        ({"$ref": "#/properties/a"}, "[1]", [1]),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": "string", "nullable": True}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+    ],
+)
+def test_tagged_parameters_get_their_schemas_types(load, schema, written, value):
+    parameters = {"properties": {"a": schema}, "$defs": {"version": {"type": "string"}}}
+    said = f"<tool_call><function=f><parameter=a>\n{written}\n</parameter></function></tool_call>"
+    calls = whole(load("qwen3"), said, tools=[{"name": "f", "parameters": parameters}])[2]
+    assert calls == [("f", {"a": value})]
+
+
+def test_a_parameter_that_is_left_open_does_not_swallow_the_next(load):
+    said = "<tool_call>" + TAGS.replace("Oslo", "Oslo\n<parameter=days>\n1")
+    assert whole(load("qwen3"), said) == (None, said, [], "stop")
+
+
+@pytest.mark.parametrize("nothing", ["null", '""'])
+def test_empty_arguments_are_an_empty_object(load, nothing):
+    assert whole(load("qwen3"), FAMILIES["qwen3"].spell(json.dumps(OSLO), nothing))[2] == BOTH
+
+
+def test_tags_that_a_template_only_mentions_are_not_its_format():
+    template = "{{ tools }} Use <tool_call> tags: <tool_calls>[{{ call }}]</tool_calls>"
+    assert Parsers().call_format(template, ()) is None
 
 
 @pytest.mark.parametrize("name", ["qwen3", "hermes-text", "llama3", "smollm2", "shipped"])
@@ -210,6 +241,34 @@ def test_a_required_call_fits_its_schema_with_speculation_on(load, name):
         assert arguments["city"] in ("Oslo", "Lima") if function == "weather" else not arguments
 
 
+def _optional(a: Literal["x"] | None, b: str | None, c: int | list[int] | None):
+    """Takes nothing much.
+
+    Args:
+        a: One.
+        b: Two.
+        c: Three.
+    """
+
+
+_IDLE = {
+    "a": {"type": "string", "format": "path"},
+    "b": {"type": "object", "propertyNames": {"type": "string"}},
+}
+
+
+@pytest.mark.parametrize(
+    ("tool", "name", "arguments"),
+    [
+        (_optional, "_optional", dict.fromkeys("abc")),
+        ({"name": "f", "parameters": {"properties": _IDLE}}, "f", {"a": "/", "b": {"c": 1}}),
+    ],
+)
+def test_a_held_call_may_be_all_that_generated_schemas_mean(load, tool, name, arguments):
+    said = f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    assert say(load("qwen3"), said, tools=[tool], tool_choice="required")[2] == [(name, arguments)]
+
+
 @pytest.mark.parametrize("name", KNOWN)
 def test_a_strict_tool_leaves_text_free_and_holds_its_calls(load, name):
     llm, family, (opening, reasoning) = load(name), FAMILIES[name], thought(name)
@@ -259,6 +318,25 @@ def check_form_after_reasoning(load, name, length):
     assert result.outputs[0].num_reasoning_tokens >= length and result.speculation.accepted
 
 
+@pytest.mark.parametrize("name", ["qwen3", "opened", "mistral-named", "shipped"])
+def test_a_budget_ends_the_reasoning_and_leaves_the_rest_as_it_was(load, name):
+    llm, calls = load(name), FAMILIES[name].spell(json.dumps(OSLO), "{}")
+    opening, closing = FAMILIES[name].thought.replace("\n", "").split("@")
+    choices = ("auto",) if name == "shipped" else ("auto", "required")
+    for choice in choices:
+        ask = functools.partial(say, llm, tools=TOOLS, tool_choice=choice)
+        assert ask(f"{opening}abcd{calls}", budget=3) == ("abc", "", BOTH, "tool_calls")
+        assert ask(f"{opening}a{closing}{calls}", budget=3) == ("a", "", BOTH, "tool_calls")
+        assert ask(f"{opening}a{calls}", budget=0) == (None, "", BOTH, "tool_calls")
+        assert not opening or ask(calls, budget=3) == (None, "", BOTH, "tool_calls")
+        assert ask(f"{opening}a{EOS}{closing}{calls}", budget=3)[2] == BOTH
+
+
+def test_a_budget_is_refused_where_the_markers_are_not_tokens(load):
+    with pytest.raises(ValueError, match="budget for reasoning cannot be enforced"):
+        say(load("hermes-text"), "", budget=3)
+
+
 def test_the_templates_switch_and_the_flag_turn_reasoning_off(load):
     said, guide = "<think>a</think>b", GuidedDecodingParams(regex="b")
     off = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -289,11 +367,11 @@ def test_the_next_turn_shows_calls_and_results_as_text(load, name):
         {"role": "tool", "tool_call_id": second.id, "content": "noon"},
     ]
 
-    def encode(extra):
+    def encode(extra, order=1):
         tools = [WEATHER, {"name": "weather_clock", "description": extra}]
         answer = {"role": "assistant", "content": None, "tool_calls": output.tool_calls}
         last = results[1] | {"content": "noon" + extra}
-        return llm.encode_chat([*QUESTION, answer, results[0], last], tools=tools)
+        return llm.encode_chat([*QUESTION, answer, *[results[0], last][::order]], tools=tools)
 
     text = llm.tokenizer.decode(encode(""))
     assert first.id != second.id and "Reports the weather." in text
@@ -302,6 +380,7 @@ def test_the_next_turn_shows_calls_and_results_as_text(load, name):
     )
     assert name != "smollm2" or "weather_clock returned:\nnoon" in text
     assert encode(EOS).count(EOS_ID) == encode("").count(EOS_ID)
+    assert encode("", order=-1) == encode("")
 
 
 def test_a_template_without_a_system_role_is_shown_the_tools_too(load, monkeypatch):
@@ -310,6 +389,21 @@ def test_a_template_without_a_system_role_is_shown_the_tools_too(load, monkeypat
     monkeypatch.setattr(tokenizer, "chat_template", refusal + tokenizer.chat_template)
     text = tokenizer.decode(load("smollm2").encode_chat(QUESTION, tools=TOOLS))
     assert text.startswith("<|start|>user") and text.index("weather_clock") < text.index("Rain?")
+
+
+@pytest.mark.parametrize("late", ["", "{{ raise_exception('no') }}"])
+def test_a_late_system_message_is_shown_where_a_template_drops_or_refuses_it(
+    load, monkeypatch, late
+):
+    roles = ("system", "system", "user", "system", "assistant", "system", "user")
+    messages = [{"role": role, "content": str(place)} for place, role in enumerate(roles)]
+    llm = load("qwen3")
+    assert llm.tokenizer.decode(llm.encode_chat(messages)).count("system") == 4
+    template = "{% for m in messages %}{% if m.role == 'system' and not loop.first %}" + late
+    template += "{% else %}{{ m.role }}:{{ m.content }};{% endif %}{% endfor %}"
+    monkeypatch.setattr(llm.tokenizer, "chat_template", template)
+    text = llm.tokenizer.decode(llm.encode_chat(messages))
+    assert text == "system:0\n\n1;user:2\n\n3;assistant:4;user:5\n\n6;"
 
 
 def test_a_last_message_is_continued(load):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from specstep.apps.server.blocks import Block, BlockAnswer, Json
 from specstep.apps.server.errors import ApiError
+from specstep.apps.server.messages.body import SIGNED
 
 # By a block's kind, the type of its deltas and their field.
 _DELTAS = {
@@ -22,7 +23,11 @@ class MessagesAnswer(BlockAnswer):
 
     def whole(self) -> Json:
         """See `BlockAnswer.whole`."""
-        content = [_content(block, block.text) for block in self._blocks]
+        content = [
+            _content(block, block.text)
+            | ({"thinking": "", "signature": SIGNED + block.text} if self._hides(block) else {})
+            for block in self._blocks
+        ]
         return self._message() | {"content": content} | self._ending()
 
     def _on_start(self) -> Iterator[Json]:
@@ -34,10 +39,12 @@ class MessagesAnswer(BlockAnswer):
 
     def _on_text(self, block: Block, text: str) -> Iterator[Json]:
         kind, name = _DELTAS[block.kind]
-        delta = {"type": kind, name: text}
-        yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+        if not self._hides(block):
+            yield _delta(block, {"type": kind, name: text})
 
     def _on_close(self, block: Block) -> Iterator[Json]:
+        if self._hides(block):
+            yield _delta(block, {"type": "signature_delta", "signature": SIGNED + block.text})
         yield {"type": "content_block_stop", "index": block.index}
 
     def _on_end(self) -> Iterator[Json]:
@@ -46,6 +53,9 @@ class MessagesAnswer(BlockAnswer):
 
     def _on_error(self, error: ApiError) -> Iterator[Json]:
         yield error.anthropic_body()
+
+    def _hides(self, block: Block) -> bool:
+        return block.kind == "reasoning" and self._body.thinking.display != "summarized"
 
     def _message(self) -> Json:
         head = {"id": self.id, "type": "message", "role": "assistant", "model": self._model}
@@ -81,6 +91,10 @@ def _content(block: Block, text: str) -> Json:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
     return {"type": "text", "text": text}
+
+
+def _delta(block: Block, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
 
 def _finite(text: str) -> float | str:

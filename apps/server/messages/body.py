@@ -1,26 +1,37 @@
 """The body of `/v1/messages`."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from specstep.apps.server import limits
-from specstep.apps.server.conversation import Effort, Name, TextPart, Turns, texts_of
+from specstep.apps.server.conversation import ClientTool, Effort, Name, TextPart, Turns, texts_of
 from specstep.apps.server.errors import ApiError
 from specstep.apps.server.fields import ANY, JsonObject, List, Schema, ShortTexts
 from specstep.apps.server.protocol import TranslatedBody
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-_EFFORTS = {"enabled": "medium", "disabled": "none"}
+# A signature of ours carries the reasoning that the client asked not to be shown.
+SIGNED = "reasoning:"
+# Claude Code's first system block. It changes between requests, so no prefix would be cached.
+_BILLING_LABEL = re.compile(r"x-anthropic-billing-header:.*\n?")
 
 
 class ThinkingBlock(JsonObject):
     """The reasoning of an earlier answer."""
 
-    harmless: ClassVar = {"signature": ANY, "cache_control": ANY}
+    harmless: ClassVar = {"cache_control": ANY}
 
     type: Literal["thinking"]
     thinking: str
+    signature: str = ""
+
+    @property
+    def text(self) -> str:
+        """The reasoning, shown or not."""
+        is_hidden = not self.thinking and self.signature.startswith(SIGNED)
+        return self.signature.removeprefix(SIGNED) if is_hidden else self.thinking
 
 
 class ToolUseBlock(JsonObject):
@@ -63,7 +74,7 @@ class Turn(JsonObject):
     content: str | List[Block]
 
 
-class CustomTool(JsonObject):
+class CustomTool(ClientTool):
     """A function that the model may call. With `strict`, calls always fit its schema."""
 
     harmless: ClassVar = {
@@ -88,11 +99,13 @@ class ToolChoice(JsonObject):
 
 
 class Thinking(JsonObject):
-    """Turns the template's switch for reasoning. Only `max_tokens` limits its length."""
-
-    harmless: ClassVar = {"budget_tokens": ANY, "display": ("summarized",)}
+    """Turns the template's switch for reasoning, or leaves it to the model."""
 
     type: Literal["enabled", "disabled", "adaptive"]
+    budget_tokens: int | None = Field(None, ge=0)
+    display: Literal["summarized", "omitted", "updates", "titles"] = Field(
+        "summarized", description="The first shows reasoning in full, and the others hide it."
+    )
 
 
 class OutputFormat(JsonObject):
@@ -103,7 +116,7 @@ class OutputFormat(JsonObject):
 
 
 class OutputConfig(JsonObject):
-    """The text's form, and the level of the reasoning that `thinking` has enabled."""
+    """The text's form, and the level of any reasoning."""
 
     format: OutputFormat | None = None
     effort: Effort | None = None
@@ -112,17 +125,22 @@ class OutputConfig(JsonObject):
 class CountBody(TranslatedBody):
     """The body of `/v1/messages/count_tokens`."""
 
-    harmless: ClassVar = {
+    harmless: ClassVar[dict[str, Any]] = {
         **dict.fromkeys(("metadata", "cache_control"), ANY),
         "service_tier": ("auto", "standard_only"),
         "speed": ("standard",),
+        "context_management": (
+            {},
+            {"edits": []},
+            {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+        ),
     }
 
     messages: List[Turn] = Field(min_length=1, max_length=limits.MAX_MESSAGES)
     system: str | List[TextPart] = ""
     tools: List[CustomTool] = Field(default_factory=list, max_length=limits.MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice(type="auto")
-    thinking: Thinking = Thinking(type="adaptive")
+    thinking: Thinking = Thinking.model_validate({"type": "adaptive"})
     output_config: OutputConfig = OutputConfig()
 
     def _chat_fields(self) -> dict[str, Any]:
@@ -137,19 +155,24 @@ class CountBody(TranslatedBody):
             "tools": [{"type": "function", "function": _function(tool)} for tool in self.tools],
             "tool_choice": _CHOICES.get(choice.type, named),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "reasoning_effort": self._effort(),
+            "thinking_token_budget": self.thinking.budget_tokens,
+            **self._effort(),
             "guided_json": form and form.definition,
         }
 
-    def _effort(self) -> str | None:
+    def _effort(self) -> dict[str, Any]:
         kind, effort = self.thinking.type, self.output_config.effort
-        is_default = effort is None or (effort == "high" and kind != "enabled")
-        return _EFFORTS.get(kind) if is_default or kind == "disabled" else effort
+        if kind != "adaptive":
+            return {"reasoning_effort": (effort or "medium") if kind == "enabled" else "none"}
+        # The model is free not to reason, so one that cannot is not refused.
+        level = {"reasoning_effort": effort} if effort else {}
+        return {"chat_template_kwargs": level | (self.chat_template_kwargs or {})}
 
     def _conversation(self) -> list[dict[str, Any]]:
         turns = Turns()
-        if self.system:
-            turns.say("system", texts_of(self.system))
+        texts = texts_of(self.system)
+        if system := [text for text in texts if text and not _BILLING_LABEL.fullmatch(text)]:
+            turns.say("system", system)
         for place, turn in enumerate(self.messages):
             if isinstance(turn.content, str) or not turn.content:
                 turns.say(turn.role, texts_of(turn.content))
@@ -159,7 +182,7 @@ class CountBody(TranslatedBody):
                     case _, TextBlock():
                         turns.say(turn.role, [block.text])
                     case "assistant", ThinkingBlock():
-                        turns.think([block.thinking])
+                        turns.think([block.text])
                     case "assistant", ToolUseBlock():
                         turns.call(block.id, block.name, block.input)
                     case "user", ToolResultBlock():

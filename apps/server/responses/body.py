@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Discriminator, Field, Tag
 
 from specstep.apps.server import limits
-from specstep.apps.server.conversation import Effort, Function, Name, Turns, texts_of
+from specstep.apps.server.conversation import ClientTool, Effort, Function, Name, Turns, texts_of
 from specstep.apps.server.fields import ANY, JsonObject, List, ShortText
 from specstep.apps.server.protocol import HINTS, NamedSchema, TranslatedBody
 
@@ -85,7 +85,7 @@ Item = Annotated[
 ]
 
 
-class FunctionTool(Function):
+class FunctionTool(ClientTool, Function):
     """Only functions are supported."""
 
     harmless: ClassVar = {"allowed_callers": (["direct"],), "defer_loading": (False,)}
@@ -125,7 +125,8 @@ class Reasoning(JsonObject):
 class ResponsesBody(TranslatedBody):
     """The body of `/v1/responses`. Nothing is stored, so `input` is the whole conversation."""
 
-    harmless: ClassVar = HINTS | {
+    harmless: ClassVar[dict[str, Any]] = HINTS | {
+        "client_metadata": ANY,
         "background": (False,),
         "truncation": ("disabled",),
         "top_logprobs": (0,),

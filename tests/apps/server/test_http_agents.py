@@ -194,6 +194,76 @@ def test_anthropics_prefill_stops_and_switch_for_thinking(here, model):
     assert len(set(model.prompts[1:])) == 1 and model.prompts[1].endswith("<think></think>")
 
 
+def test_claude_codes_bodies_are_served_and_share_their_prefix(here, model):
+    def ask(label, **others):
+        system = [f"x-anthropic-billing-header: cc_version=2; cch={label};", "Be brief. " * 9]
+        body = {
+            "system": [{"type": "text", "text": text, "cache_control": {}} for text in system],
+            "messages": [*QUESTION, {"role": "system", "content": "Mind the date."}],
+            "max_tokens": 32000,
+            "thinking": {"type": "adaptive"},
+            "output_config": {"effort": "medium"},
+            "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+            "metadata": {"user_id": "u"},
+            "cache_salt": "mine",
+        }
+        return here.call(f"{MESSAGES}?beta=true", body | others)["usage"]["cache_read_input_tokens"]
+
+    model.says = "a"
+    assert ask(1) == 0 < ask(2) and ask(3, cache_salt="other") == 0
+    assert len(set(model.prompts)) == 1 and model.prompts[0].startswith("<|start|>system\nBe")
+    ask(4, thinking={"type": "enabled", "budget_tokens": 31999})
+    assert model.params[-1].guided_decoding is None
+
+
+def test_codexs_body_is_served(here, model):
+    model.says, text = "a", [{"type": "input_text", "text": "Rain?"}]
+    body = {
+        "instructions": "Be brief.",
+        "input": [{"type": "message", "role": r, "content": text} for r in ("developer", "user")],
+        "tools": [FUNCTIONS[0] | {"strict": False}],
+        "reasoning": None,
+        "store": False,
+        "include": ["reasoning.encrypted_content"],
+        "prompt_cache_key": "thread",
+        "client_metadata": {"x-codex-installation-id": "1"},
+    }
+    assert Response.model_validate(here.call(RESPONSES, body)).output_text == "a"
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+def test_a_built_in_tool_is_refused_by_its_type(here, path):
+    body = {"input": "a"} if path == RESPONSES else {"messages": QUESTION, "max_tokens": 1}
+    refusal = here.call(path, body | {"tools": [{"max_uses": 1, "type": "web_search"}]})
+    assert "tools of type 'web_search'" in refusal["error"]["message"]
+
+
+def test_a_budget_limits_the_thinking(here, model):
+    model.says, thinking = "<think>abcde", {"type": "enabled", "budget_tokens": 3}
+    first, second = here.anthropic.messages.create(
+        model="tiny", messages=QUESTION, max_tokens=20, thinking=thinking
+    ).content
+    assert (first.thinking, second.text) == ("abc", "e")
+
+
+def test_thinking_that_is_omitted_comes_back_in_its_signature(here, model, llm, monkeypatch):
+    model.says, thinking = "<think>Hm.</think>a", {"type": "adaptive", "display": "omitted"}
+    body = {"model": "tiny", "messages": QUESTION, "max_tokens": 20, "thinking": thinking}
+    with here.anthropic.messages.stream(**body) as stream:
+        streamed = stream.get_final_message().content
+    block = here.anthropic.messages.create(**body).content[0]
+    assert block.thinking == "" and block.to_dict() == streamed[0].to_dict(exclude_none=True)
+    template = "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{% endfor %}"
+    monkeypatch.setattr(llm.tokenizer, "chat_template", template)
+    # A model that does not reason meets any effort under "adaptive".
+    body |= {"messages": [*QUESTION, {"role": "assistant", "content": streamed}, *QUESTION]}
+    here.anthropic.messages.create(**body, output_config={"effort": "low"})
+    here.call(CHAT, {"messages": [*QUESTION, {"role": "assistant", "reasoning": "Hm."}]})
+    assert model.prompts[-2:] == ["Rain?Hm.aRain?", "Rain?Hm."]
+    refusal = here.call(CHAT, {"messages": QUESTION, "thinking_token_budget": 3})
+    assert refusal["error"]["param"] == "thinking_token_budget"
+
+
 def test_a_form_holds_the_text_after_the_reasoning_in_each_protocol(here, model):
     model.says = '<think>Hm.</think>{"city": "Oops"}'
     form = {"type": "json_schema", "schema": SCHEMA}
