@@ -1,5 +1,6 @@
 """Maps the top-level folders into the `specstep` package and builds the CPU kernels."""
 
+import copy
 import os
 import platform
 import sys
@@ -69,12 +70,12 @@ def kernel_libraries() -> list[Extension]:
     ]
 
 
-class BuildInTurn(build_ext):
-    """Ignores `-j`: a library's paths compile the same sources to the same object files."""
+class BuildSideBySide(build_ext):
+    """Builds the libraries on all cores, unless `-j` says how many."""
 
     def build_extensions(self) -> None:
-        """Builds one library at a time."""
-        self.parallel = None
+        """Builds them all."""
+        self.parallel = self.parallel or os.cpu_count()
         super().build_extensions()
 
     def build_extension(self, ext: Extension) -> None:
@@ -82,8 +83,10 @@ class BuildInTurn(build_ext):
 
         A library that fails to build is deleted, since the old one would not fit the new code.
         """
+        own = copy.copy(self)  # A library's paths compile the same sources, each to its own folder.
+        own.build_temp = os.path.join(self.build_temp, ext.name)
         try:
-            self._build_with_or_without_opt_in(ext)
+            own._build_with_or_without_opt_in(ext)
         except (BaseError, CCompilerError):
             name = Path(self.get_ext_filename(ext.name))
             for old in (Path(self.build_lib) / name, SOURCES.parent / name.name):
@@ -102,7 +105,7 @@ class BuildInTurn(build_ext):
 
 
 setup(
-    cmdclass={"build_ext": BuildInTurn},
+    cmdclass={"build_ext": BuildSideBySide},
     package_dir=FOLDERS,
     packages=[
         package
