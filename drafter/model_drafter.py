@@ -343,7 +343,8 @@ class ModelDrafter(Drafter):
         is_alike = buffer.dtype == logits.dtype and buffer.shape[2] == logits.shape[1]
         if len(buffer) < len(logits) or buffer.shape[1] < steps or not is_alike:
             shape = (max(len(buffer), len(logits)), max(buffer.shape[1], steps), logits.shape[1])
-            self._logits_buffer = logits.new_empty(shape)
+            with torch.inference_mode(False):  # Later steps write to it, in any mode.
+                self._logits_buffer = logits.new_empty(shape)
         # A loop may draft for others before it verifies.
         for sequence in filter(None, map(self._sequences.get, self._in_buffer)):
             draft = sequence.request.draft

@@ -38,6 +38,7 @@ __all__ = ["EngineOptions", "load_checkpoint", "random_engine"]
 _DEFAULT_OPTIONS = EngineOptions()
 
 
+@torch.inference_mode(False)  # Later calls write to its cache, in any mode.
 def load_checkpoint(
     checkpoint: Checkpoint, options: EngineOptions = _DEFAULT_OPTIONS
 ) -> ModelEngine:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from specstep.core.errors import ModelLoadError, SpecstepError
 from specstep.core.feed import name_layers
 from specstep.models import refusals
@@ -52,6 +54,7 @@ def check_fit(head: StoredHead | str, target: Checkpoint) -> None:
             )
 
 
+@torch.inference_mode(False)  # Later calls write to its cache, in any mode.
 def load_head(
     head: StoredHead | str, target: Any, options: EngineOptions, layers: Sequence[int] | None
 ) -> HeadEngine:
