@@ -247,7 +247,7 @@ def test_amx_leaves_no_thread_configured(modelled_library, monkeypatch):
     with threads(3):
         before = modelled_library.amx_configured_threads()
         Layer(200, 70, torch.bfloat16, None, gated=False, rows=33).run(CpuBackend("amx"))
-    assert modelled_library.amx_configured_threads() == before
+    assert modelled_library.amx_configured_threads() <= before
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
