@@ -62,7 +62,7 @@ class EngineOptions:
     def quantization_of(self, name: str, depth: int, gives_logits: bool) -> Quantization:
         """Says how a matrix of a model of `depth` layers is rounded.
 
-        Under int4, those that would lose the most keep 8 bits: the output layer, and the down
+        Below 8 bits, those that would lose the most keep 8: the output layer, and the down
         projections of the first third of the layers and of the last, whose inputs have huge
         outliers. The choice ignores the values, so that all ranks and any update agree on it.
         """
