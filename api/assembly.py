@@ -20,6 +20,7 @@ from specstep.models.heads.stored import StoredHead
 from specstep.models.loaded_model import open_model
 from specstep.models.loading import EngineOptions, load_checkpoint
 from specstep.ops.backend import Quantization
+from specstep.ops.native import current_path
 from specstep.pairing import find_translation
 from specstep.ranks.agreement import require_same
 from specstep.ranks.communicator import Communicator, OwnCopy
@@ -163,7 +164,8 @@ def _cheapest_rounding(draft: Checkpoint | None) -> Quantization:
     if draft and draft.stored_format:
         return None
     width = draft and draft.text_setting("hidden_size")
-    return "int5" if isinstance(width, int) and width >= _LEAST_INT5_WIDTH else "int8"
+    is_wide = isinstance(width, int) and width >= _LEAST_INT5_WIDTH
+    return "int5" if is_wide and current_path() == "avx2" else "int8"  # Others are unmeasured.
 
 
 def _options(

@@ -52,9 +52,12 @@ def test_options_that_cannot_be_followed_are_refused_before_loading(options, err
         load_engine("no/such-model", **options)
 
 
-def test_a_wide_draft_gets_five_bits_and_still_agrees(tmp_path):
+def test_a_wide_draft_gets_five_bits_on_avx2_and_still_agrees(tmp_path, monkeypatch):
     model = tiny_checkpoint(tmp_path, hidden_size=512, num_hidden_layers=1)
     target = load_engine(model, device="cpu")
+    monkeypatch.setattr("specstep.assembly.current_path", lambda: "avx512_vnni")
+    assert load_engine(model, draft_for=target).quantization == "int8"
+    monkeypatch.setattr("specstep.assembly.current_path", lambda: "avx2")
     draft, tokens = load_engine(model, draft_for=target), random_tokens(40)
     assert draft.quantization == "int5" and 5.5 < draft.bits_per_weight < 7
     # So its rows are guessed to stop being free sooner.
