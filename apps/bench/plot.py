@@ -23,9 +23,12 @@ def draw(tables: Tables, title: str, path: Path) -> None:
     limits = {row["precision"]: row["limit, tokens/s"] for row in tables[LIMITS]}
     precisions, modes = (list(group(tables[SPEEDS], label)) for label in ("precision", "mode"))
     lines = max(sum(1 + len(block) for block in blocks) for blocks in panels.values())
-    height = 1 + len(precisions) * (0.8 + 0.3 * lines)
-    figure = Figure(figsize=(1 + 5.5 * len(modes), height), layout="constrained")
-    grid = figure.subplots(len(precisions), len(modes), sharex=True, squeeze=False)
+    # Two modes get a column each. With one, an even number of precisions goes in pairs.
+    columns = len(modes) if len(precisions) % 2 else 2
+    rows = len(precisions) * len(modes) // columns
+    size = 1 + 5.5 * columns, 1 + rows * (0.8 + 0.3 * lines)
+    figure = Figure(figsize=size, layout="constrained")
+    grid = figure.subplots(rows, columns, sharex=True, squeeze=False).reshape(-1, len(modes))
     for (precision, mode), blocks in panels.items():
         axes = grid[precisions.index(precision), modes.index(mode)]
         heading = f"{_PRECISIONS.get(precision, precision)}, {mode}"
