@@ -148,6 +148,24 @@ def test_a_draft_that_warms_up_slowly_is_soon_tried_again(factor):
     assert rig.requests[0].speculation.steps < 80
 
 
+@pytest.mark.parametrize("mishap", ["a slow first pass", "three refusals"])
+def test_a_bad_start_does_not_idle_a_draft_that_is_dear_to_catch_up(mishap):
+    passes = count(mishap != "a slow first pass")
+
+    def draft(rows):
+        return 0.16 * max(1, rows / 4) * (1 if next(passes) else 20)
+
+    rig = Rig(draft_table(0.75 * (mishap != "three refusals")), lambda rows: 0.8 + rows / 5, draft)
+    rig.executor.budget.draft_cost = PassCost(0.04, free_rows=4)
+    while rig.executor.stats.drafts < (3 if mishap == "three refusals" else 1):
+        rig.speed_up(3)
+    rig.draft.table = draft_table(0.75)
+    requests = [LlmRequest(i, [90 * i] * 57, SamplingParams(max_tokens=64)) for i in range(3)]
+    for request in requests:
+        run(rig.executor, [request])
+    assert sum(request.speculation.steps for request in requests) < 120
+
+
 def test_a_good_draft_as_slow_as_the_target_costs_little():
     assert Rig(draft_table(0.7), draft=lambda rows: 1).speed_up(600) > 0.97
 
