@@ -7,7 +7,12 @@ import torch
 from support.pairs import write_pair
 
 
-def pytest_configure():
+# These take minutes, and would leave a worker idle if they came last.
+SLOWEST = ("test_without_a_gpu.py", "test_mpirun.py", "test_http_lifecycle.py")
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files of the most tests.
     # A shell's background job ignores SIGINT, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Workers that each spun a pool of threads would slow each other down.
@@ -16,6 +21,7 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOWEST)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
