@@ -6,7 +6,6 @@ import torch
 
 from support.pairs import write_pair
 
-
 # These take minutes, and would leave a worker idle if they came last.
 SLOWEST = ("test_without_a_gpu.py", "test_mpirun.py", "test_http_lifecycle.py")
 
