@@ -6,12 +6,8 @@ import torch
 
 from support.pairs import write_pair
 
-# These take minutes, and would leave a worker idle if they came last.
-SLOWEST = ("test_without_a_gpu.py", "test_mpirun.py", "test_http_lifecycle.py")
 
-
-def pytest_configure(config):
-    config.option.loadscopereorder = False  # xdist would start with the files of the most tests.
+def pytest_configure():
     # A shell's background job ignores SIGINT, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Workers that each spun a pool of threads would slow each other down.
@@ -20,7 +16,6 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name not in SLOWEST)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
